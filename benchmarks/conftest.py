@@ -1,0 +1,54 @@
+from dataclasses import asdict
+
+import pytest
+import torch
+
+from benchmarks import report, timing
+
+RESULTS = []
+
+
+def pytest_addoption(parser):
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.addoption("--device", choices=["cpu", "cuda"], default=default, help="where to run the benchmarks")
+    parser.addoption("--kernels", action="store_true", help="list the time of each of opspack's GPU kernels")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("--device")
+
+
+@pytest.fixture(scope="session")
+def fbgemm():
+    return pytest.importorskip("fbgemm_gpu", reason="FBGEMM is not installed", exc_type=(ImportError, OSError))
+
+
+@pytest.fixture
+def measure(benchmark, device):
+    """`measure(group, case, contender, call, floor_bytes)` times `call` and adds it to the closing tables."""
+
+    def run(group, case, contender, call, floor_bytes):
+        benchmark.group = f"{group} {case} ({timing.CALLS} calls)"
+        benchmark.pedantic(timing.run_round, (call, device), rounds=timing.ROUNDS, warmup_rounds=2)
+        if benchmark.disabled:
+            return
+        wall_us = benchmark.stats["median"] / timing.CALLS * 1e6
+        result = timing.Result(group, case, contender, device, wall_us, floor_bytes / timing.copy_rate(device))
+        if device == "cuda":
+            timing.profile_gpu(call, result)
+        benchmark.extra_info.update(asdict(result))
+        RESULTS.append(result)
+
+    return run
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter, config):
+    if not RESULTS:
+        return
+    device = RESULTS[0].device
+    name = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    terminalreporter.section(f"{name}, torch {torch.__version__}, copy rate {timing.copy_rate(device) / 1e3:.0f} GB/s")
+    for line in report.tables(RESULTS, config.getoption("--kernels")):
+        terminalreporter.write_line(line)

@@ -1,0 +1,40 @@
+// Entry points and threading for CPU kernels.
+#pragma once
+
+#include <new>
+
+#include "common/base.h"
+
+// CPU_KERNEL(name, Args) { ... } reads its arguments from `a`, and the number of torch's threads from `threads`.
+// Allocate outside `parallel_for` only: a failure there becomes a MemoryError, and one inside would end the process.
+#define CPU_KERNEL(name, Args)                           \
+  static void name##_body(const Args& a, int threads);   \
+  extern "C" int name(const Args* args, int threads) {   \
+    try {                                                \
+      name##_body(*args, threads);                       \
+    } catch (const std::bad_alloc&) {                    \
+      return 1;                                          \
+    }                                                    \
+    return 0;                                            \
+  }                                                      \
+  static void name##_body(const Args& a, int threads)
+
+// Calls `body(task)` for each task in [0, tasks). Threads take tasks in order as they fall idle. The OpenMP runtime is
+// the one that torch has loaded, so these are torch's threads.
+template <class Body>
+inline void parallel_for(int threads, i64 tasks, Body body) {
+  if (threads <= 1 || tasks <= 1) {
+    for (i64 task = 0; task < tasks; ++task) body(task);
+    return;
+  }
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  for (i64 task = 0; task < tasks; ++task) body(task);
+}
+
+// Asks for `bytes` at `address`, which need not be valid, to be brought into the cache.
+INLINE void prefetch(const void* address, i64 bytes) {
+  const u64 start = reinterpret_cast<u64>(address);
+  for (u64 line = start & ~63ull; line < start + bytes; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+  }
+}

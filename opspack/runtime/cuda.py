@@ -1,0 +1,62 @@
+"""Loads CUDA kernels and launches them on torch's current stream.
+
+A kernel is `extern "C" __global__ void name(const Args)`, as `CUDA_KERNEL` in `csrc/common/cuda.cuh` declares it.
+Every field of `Args` is 8 bytes wide: a pointer or an `i64`.
+"""
+
+import functools
+from array import array
+from typing import Any
+
+import torch
+
+from opspack.runtime import driver, nvrtc
+from opspack.runtime.sources import Define, Source
+
+
+@functools.cache
+def _module(index: int, source: Source) -> Any:
+    major, minor = torch.cuda.get_device_capability(index)
+    binary = nvrtc.binary(source, 10 * major + minor).read_bytes()
+    with driver.setup(index) as api:
+        return driver.checked(api.cuModuleLoadData(binary))
+
+
+class Kernel:
+    """One entry point of one specialised CUDA file on one device. Constructing it compiles it."""
+
+    def __init__(self, device: torch.device, source: Source, name: str) -> None:
+        self._index = device.index
+        self._api = driver.api()
+        self._context = driver.context(device.index)
+        with driver.setup(device.index) as api:
+            self._function = driver.checked(api.cuModuleGetFunction(_module(device.index, source), name.encode()))
+
+    def __call__(self, blocks: int, threads: int, *fields: int) -> None:
+        """Queues the kernel, unless `blocks` is 0. `fields` are those of its `Args`, in order."""
+        if not blocks:
+            return
+        api = self._api
+        # One buffer holds the driver's list of argument addresses, which has one entry, and the argument itself.
+        buffer = array("q", (0, *fields))
+        buffer[0] = (address := buffer.buffer_info()[0]) + 8
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        switch = int(api.cuCtxGetCurrent()[1]) != int(self._context)  # Another device, or a thread new to CUDA.
+        if switch:
+            driver.checked(api.cuCtxPushCurrent(self._context))
+        try:
+            driver.checked(api.cuLaunchKernel(self._function, blocks, 1, 1, threads, 1, 1, 0, stream, address, 0))
+        finally:
+            if switch:
+                api.cuCtxPopCurrent()
+
+
+@functools.cache
+def kernel(device: torch.device, path: str, name: str, **defines: Define) -> Kernel:
+    """The kernel `name` of `csrc/<path>`, compiled for `device` with `defines` as macros."""
+    return Kernel(device, Source.of(path, defines), name)
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count

@@ -1,0 +1,49 @@
+"""Chooses which implementation of an op runs on a device, and surfaces the faults of kernels."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, ParamSpec, TypeVar
+
+import torch
+
+from opspack.runtime import faults
+from opspack.runtime.sources import CompilerMissingError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+NATIVE = {"cuda": "cuda", "cpu": "cpu"}
+"""The backend of each device type. Every other type gets the reference."""
+
+_warned: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Backends(Generic[P, R]):
+    """The implementations of one op. A native one must get all of its kernels before it changes any argument."""
+
+    cuda: Callable[P, R]
+    cpu: Callable[P, R]
+    reference: Callable[P, R]
+
+    def __call__(self, device: torch.device, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        faults.poll_gpus()
+        kind = device.type
+        if backend := NATIVE.get(kind):
+            try:
+                result: R = getattr(self, backend)(*args, **kwargs)
+            except CompilerMissingError as error:
+                if kind not in _warned:
+                    _warned.add(kind)
+                    message = f"opspack uses its slow PyTorch reference on {kind}: {error}."
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
+            else:
+                faults.poll_thread()
+                return result
+        return self.reference(*args, **kwargs)
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    """A tensor as a kernel's pointer field; null for `None`."""
+    return 0 if tensor is None else tensor.data_ptr()

@@ -1,0 +1,71 @@
+"""The CUDA driver, through cuda-bindings: contexts, and memory that outlives torch's allocators."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from opspack.runtime.sources import CompilerMissingError
+
+
+@functools.cache
+def api() -> Any:
+    """The module `cuda.bindings.driver`, initialised."""
+    if torch.version.hip:
+        raise CompilerMissingError("opspack has no kernels for ROCm")
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise CompilerMissingError(
+            f"cuda-bindings could not be imported ({error}); install the release that matches torch's CUDA version"
+        ) from error
+    checked(driver.cuInit(0))
+    return driver
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value of a driver call, which returns its status first."""
+    if result[0]:
+        raise RuntimeError(f"a CUDA driver call failed with {result[0].name}")
+    return result[1] if len(result) > 1 else None
+
+
+@functools.cache
+def context(index: int) -> Any:
+    """The primary context of a device, which torch uses too."""
+    return checked(api().cuDevicePrimaryCtxRetain(checked(api().cuDeviceGet(index))))
+
+
+@contextlib.contextmanager
+def setup(index: int) -> Iterator[Any]:
+    """Makes a device current for one-off work, which stays legal and unrecorded while a CUDA graph is captured."""
+    driver = api()
+    checked(driver.cuCtxPushCurrent(context(index)))
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    mode = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        yield driver
+    finally:
+        driver.cuThreadExchangeStreamCaptureMode(mode)
+        driver.cuCtxPopCurrent()
+
+
+@functools.cache
+def constant(device: torch.device, data: bytes) -> int:
+    """The address of `data` on `device`, for as long as the process lives, since a CUDA graph may hold on to it."""
+    with setup(device.index) as driver:
+        address = checked(driver.cuMemAlloc(len(data)))
+        stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        checked(driver.cuMemcpyHtoDAsync(address, data, len(data), stream))
+        checked(driver.cuStreamSynchronize(stream))
+        checked(driver.cuStreamDestroy(stream))
+    return int(address)
+
+
+def pinned(device: torch.device, size: int) -> int:
+    """The address of `size` bytes of host memory that kernels on `device` can write to. They are never freed."""
+    with setup(device.index) as driver:
+        flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
+        return int(checked(driver.cuMemHostAlloc(size, flags)))

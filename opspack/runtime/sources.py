@@ -1,0 +1,70 @@
+"""Finds kernel sources in `csrc` and describes one specialisation of them."""
+
+import functools
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel holds csrc inside the package; a checkout holds it beside the package.
+CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+
+_C_TYPES = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.uint8: "u8",
+}
+_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+
+Define = int | str | torch.dtype
+
+
+class CompilerMissingError(RuntimeError):
+    """A kernel is not in the cache, and nothing here can compile it. The message names the cure."""
+
+
+class CompileError(RuntimeError):
+    """A compiler rejected a kernel."""
+
+
+@functools.cache
+def read_with_includes(path: str) -> dict[str, str]:
+    """The text of `path` and of every file that it includes with quotes, by path below `csrc`."""
+    files = {path: (CSRC / path).read_text(encoding="utf-8")}
+    for include in _INCLUDE.findall(files[path]):
+        files.update(read_with_includes(include))
+    return files
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file below `csrc` and the macros that specialise it."""
+
+    path: str
+    macros: tuple[str, ...]
+
+    @classmethod
+    def of(cls, path: str, defines: dict[str, Define]) -> "Source":
+        return cls(path, tuple(f"-D{name}={_c_text(value)}" for name, value in sorted(defines.items())))
+
+    def cache_name(self, options: list[str]) -> str:
+        """A name that changes with the text, the macros and `options`, which include the target."""
+        digest = hashlib.sha256(repr((read_with_includes(self.path), self.macros, options)).encode())
+        return f"{re.sub('[/.]', '_', self.path)}-{digest.hexdigest()[:32]}"
+
+
+def _c_text(value: Define) -> str:
+    if isinstance(value, torch.dtype):
+        return _C_TYPES[value]
+    if isinstance(value, int):
+        return str(int(value))
+    if not (value.isascii() and value.isidentifier()):
+        raise ValueError(f"a kernel macro must be a number, a dtype or a C identifier, got {value!r}")
+    return value

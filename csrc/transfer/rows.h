@@ -1,0 +1,47 @@
+// The arguments of a masked row copy, shared by the CPU and CUDA kernels. INDEX is the type of the indices.
+#pragma once
+
+#include "common/fault.h"
+
+struct IndexList {
+  const INDEX* data;
+  i64 stride;
+  i64 size;
+  const void* count;  // Null means `size`.
+  i64 count_bytes;
+
+  INLINE i64 operator[](i64 position) const { return data[position * stride]; }
+
+  INLINE i64 stated_count() const {
+    if (count == nullptr) return size;
+    return count_bytes == 4 ? *static_cast<const i32*>(count) : *static_cast<const i64*>(count);
+  }
+
+  INLINE bool admits(i64 stated) const { return stated >= 0 && stated <= size; }
+};
+
+// One side of the copy. Strides are in bytes.
+struct Side {
+  u8* data;
+  i64 row_stride;
+  i64 unit_stride;
+  i64 indexed;  // Whether its row is indices[position], or the position itself.
+
+  INLINE u8* at(i64 position, i64 index, i64 unit) const {
+    return data + (indexed ? index : position) * row_stride + unit * unit_stride;
+  }
+};
+
+// Counted from CopyArgs::first_code, as in opspack/transfer/rows.py.
+enum { kBadIndex, kBadCount };
+
+struct CopyArgs {
+  Side dst;
+  Side src;
+  i64 units;  // In a row.
+  i64 unit_bytes;
+  IndexList indices;
+  i64 limit;  // The rows of the indexed side.
+  Fault* faults;
+  i64 first_code;
+};

@@ -1,0 +1,151 @@
+"""Host memory that GPU kernels read and write directly.
+
+`torch.empty(pin_memory=True)` rounds a size up to a power of two and keeps freed blocks, which a table that takes
+most of the machine cannot afford. Here each tensor has a mapping of its own, registered with the driver in place and
+returned to the system with the tensor's last view.
+"""
+
+import contextlib
+import ctypes
+import functools
+import math
+import mmap
+import os
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from opspack.runtime import driver
+from opspack.runtime.sources import CompilerMissingError
+
+
+class _Mapping(mmap.mmap):
+    """Anonymous memory. The storage made from it holds the only strong reference."""
+
+    address: int
+    locked_for: torch.device | None = None
+    locked_by: int  # A process id.
+
+    def advise(self, advice: str) -> None:
+        with contextlib.suppress(AttributeError, OSError):  # This system lacks it.
+            self.madvise(getattr(mmap, advice))
+
+    def lock(self, device: torch.device) -> None:
+        with driver.setup(device.index) as api:
+            flags = api.CU_MEMHOSTREGISTER_PORTABLE | api.CU_MEMHOSTREGISTER_DEVICEMAP
+            (status,) = api.cuMemHostRegister(self.address, len(self), flags)
+        if status:
+            raise RuntimeError(
+                f"{len(self):,} bytes of host memory could not be page-locked ({status.name}); "
+                "free some memory, or ask for less"
+            )
+        self.locked_for, self.locked_by = device, os.getpid()
+        self.advise("MADV_DONTFORK")  # A fork would copy locked pages at once, for each DataLoader worker.
+
+    def unlock(self) -> None:
+        assert self.locked_for is not None
+        _wait_for_gpus()
+        with driver.setup(self.locked_for.index) as api:
+            driver.checked(api.cuMemHostUnregister(self.address))
+        self.locked_for = None
+
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:  # At exit, `sys` may be gone.
+        if self.locked_for is not None and not finalizing():
+            _retired.append(self)
+            _release_retired()
+
+
+_mappings: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDictionary()
+# Locked mappings that lost their tensor when they could not be unlocked: during graph capture, or in a forked child,
+# where their addresses may have been reused.
+_retired: list[_Mapping] = []
+_in_use: deque[tuple[torch.cuda.Event, torch.UntypedStorage]] = deque()
+_in_use_lock = threading.Lock()
+
+
+def _wait_for_gpus() -> None:
+    for index in range(torch.cuda.device_count()):
+        if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+            torch.cuda.synchronize(index)
+
+
+def _release_retired() -> None:
+    with contextlib.suppress(IndexError):  # None is left.
+        while _retired[-1].locked_by == os.getpid() and not torch.cuda.is_current_stream_capturing():
+            _retired.pop().unlock()
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros in host memory, page-locked if `device` is a GPU. The storage has exactly the tensor's size."""
+    size = math.prod(shape) * dtype.itemsize
+    if size == 0:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    try:
+        mapping = _Mapping(-1, size, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(
+            f"shape {list(shape)} of {dtype} takes {size:,} bytes of host memory, which the system refused "
+            f"({error.strerror}); ask for less"
+        ) from error
+    mapping.advise("MADV_HUGEPAGE")
+    mapping.address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    _mappings[mapping.address] = mapping
+    storage = torch.frombuffer(mapping, dtype=torch.uint8).untyped_storage()
+    return page_lock(tensor_on(storage, shape, dtype), device)
+
+
+def tensor_on(storage: torch.UntypedStorage, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A contiguous tensor over a CPU storage. Unlike a view, it has no base."""
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
+
+
+def page_lock(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor` in memory that `device` can reach: itself if it came from `allocate`, else a copy if need be."""
+    if device.type != "cuda" or tensor.numel() == 0:
+        return tensor
+    torch.cuda.init()  # Until then torch takes all memory for pageable.
+    mapping = _mappings.get(tensor.untyped_storage().data_ptr())
+    if mapping is None:
+        return tensor if tensor.is_pinned() else allocate(tensor.shape, tensor.dtype, device).copy_(tensor)
+    if mapping.locked_for is None:
+        _release_retired()
+        try:
+            mapping.lock(device if device.index is not None else torch.device("cuda", torch.cuda.current_device()))
+        except CompilerMissingError:  # No driver bindings, so torch's allocator has to do.
+            return tensor.pin_memory()
+    return tensor
+
+
+@functools.cache
+def _shares_addresses(device: torch.device) -> bool:
+    api = driver.api()
+    attribute = api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
+    return bool(driver.checked(api.cuDeviceGetAttribute(attribute, driver.checked(api.cuDeviceGet(device.index)))))
+
+
+def address_on(device: torch.device, tensor: Tensor) -> int:
+    """Where a kernel on `device` finds `tensor`, which is on that device or page-locked."""
+    if device.type != "cuda" or tensor.is_cuda or tensor.numel() == 0 or _shares_addresses(device):
+        return tensor.data_ptr()
+    with driver.setup(device.index) as api:
+        return int(driver.checked(api.cuMemHostGetDevicePointer(tensor.data_ptr(), 0)))
+
+
+def keep_alive(device: torch.device, tensor: Tensor) -> None:
+    """Keeps a page-locked tensor's memory from being reused before the work queued on the current stream is done.
+
+    torch's pinned allocator knows only of its own copies. Memory from `allocate` waits for the GPU as it is freed.
+    """
+    storage = tensor.untyped_storage()
+    if storage.data_ptr() in _mappings or torch.cuda.is_current_stream_capturing():
+        return
+    with _in_use_lock:
+        while _in_use and _in_use[0][0].query():
+            _in_use.popleft()
+        _in_use.append((torch.cuda.current_stream(device).record_event(), storage))

@@ -1,0 +1,60 @@
+"""Describes the rows of two strided tensors as the copy kernels want them: equal units at a fixed stride."""
+
+import itertools
+from typing import NamedTuple
+
+from torch import Tensor
+
+_WIDEST_UNIT = 16
+
+
+class Axis(NamedTuple):
+    """A dimension of a row, with its stride in bytes on each side."""
+
+    size: int
+    dst: int
+    src: int
+
+
+class RowLayout(NamedTuple):
+    unit_bytes: int
+    units: Axis
+    offsets: list[tuple[int, int]]  # A launch for each, in dst and in src. Several if no one stride spans a row.
+
+
+def row_layout(dst: Tensor, src: Tensor) -> RowLayout:
+    """The widest aligned unit, and the fewest launches, that copy a row of `src` to a row of `dst`."""
+    item = dst.element_size()
+    dimensions = sorted(zip(dst.stride()[1:], src.stride()[1:], dst.shape[1:], strict=True))
+    axes = [Axis(item, 1, 1)]  # The first is the run of bytes that is contiguous on both sides.
+    for dst_stride, src_stride, size in dimensions:
+        inner, axis = axes[-1], Axis(size, dst_stride * item, src_stride * item)
+        if (axis.dst, axis.src) == (inner.size * inner.dst, inner.size * inner.src):
+            axes[-1] = Axis(inner.size * size, inner.dst, inner.src)
+        elif size > 1:
+            axes.append(axis)
+
+    bits = _WIDEST_UNIT | axes[0].size | dst.data_ptr() | src.data_ptr() | dst.stride(0) * item | src.stride(0) * item
+    for axis in axes[1:]:
+        bits |= axis.dst | axis.src
+    unit = bits & -bits
+    axes[0] = Axis(axes[0].size // unit, unit, unit)
+    if len(axes) == 1:
+        return RowLayout(unit, axes[0], [(0, 0)])
+
+    *others, longest = sorted(axes)
+    steps = [[(i * axis.dst, i * axis.src) for i in range(axis.size)] for axis in others]
+    offsets = [(sum(d for d, _ in place), sum(s for _, s in place)) for place in itertools.product(*steps)]
+    return RowLayout(unit, longest, offsets)
+
+
+def _end(tensor: Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def may_overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors are views of one storage whose spans meet."""
+    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
+        return False
+    return a.data_ptr() < _end(b) and b.data_ptr() < _end(a)

@@ -1,0 +1,174 @@
+"""`masked_index_put` and `masked_index_select`: the ops, their gradients and the public functions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opspack.meta import transfer as meta
+from opspack.transfer import rows
+
+
+@torch.library.custom_op("opspack::masked_index_put_", mutates_args=("dst",))
+def _put_(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None, sms: int) -> None:
+    meta.masked_index_put_(dst, indices, values, count, sms)
+    rows.copy_rows(rows.PUT, dst, indices, values, count, sms, torch.are_deterministic_algorithms_enabled())
+
+
+@torch.library.custom_op("opspack::masked_index_select_", mutates_args=("dst",))
+def _select_(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None, sms: int) -> None:
+    meta.masked_index_select_(dst, indices, values, count, sms)
+    rows.copy_rows(rows.SELECT, dst, indices, values, count, sms)
+
+
+@torch.library.custom_op("opspack::masked_index_put", mutates_args=())
+def _put(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None) -> Tensor:
+    return _copy_into(meta.masked_index_put(dst, indices, values, count), rows.PUT, dst, indices, values, count)
+
+
+@torch.library.custom_op("opspack::masked_index_select", mutates_args=())
+def _select(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None) -> Tensor:
+    return _copy_into(meta.masked_index_select(dst, indices, values, count), rows.SELECT, dst, indices, values, count)
+
+
+def _copy_into(
+    out: Tensor, kind: rows.Kind, dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None
+) -> Tensor:
+    device = meta.kernel_device(dst, indices, values, count)
+    rows.check_reachable(device, dst=dst)
+    # A result in host memory is made on the device and copied back, so it is complete when the call returns.
+    work = out if out.device == device else torch.empty_like(out, device=device)
+    work.copy_(dst)
+    # The last duplicate always wins here, because the gradient has to know which one did.
+    rows.copy_rows(kind, work, indices, values, count, last_wins=kind.indexes_dst)
+    return out if work is out else out.copy_(work)
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, indices, values, count = inputs
+    ctx.save_for_backward(indices, count)
+    ctx.values_rows, ctx.values_device = values.shape[0], values.device
+
+
+def _copied(ctx: Any, limit: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The indices, their positions, and whether the forward pass followed each."""
+    indices, count = ctx.saved_tensors
+    indices = indices.to(device, torch.int64)
+    positions = torch.arange(indices.shape[0], device=device)
+    copied = (indices >= 0) & (indices < limit)
+    if count is not None:
+        count = count.to(device).reshape(())
+        copied = copied & (positions < count) & (count <= indices.shape[0])
+    return indices, positions, copied
+
+
+def _zero_rows(tensor: Tensor, mask: Tensor) -> Tensor:
+    return torch.where(mask[(..., *[None] * (tensor.dim() - 1))], tensor.new_zeros(()), tensor)
+
+
+def _put_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    limit = grad.shape[0]
+    indices, positions, copied = _copied(ctx, limit, grad.device)
+    targets = torch.where(copied, indices, limit)  # Skipped entries go to a spare slot.
+    writers = indices.new_full((limit + 1,), -1).scatter_reduce(0, targets, positions, "amax")
+    grad_dst = grad_values = None
+    if ctx.needs_input_grad[0]:
+        grad_dst = _zero_rows(grad, writers[:limit] >= 0)
+    if ctx.needs_input_grad[2]:
+        winners = torch.where(copied & (writers[targets] == positions), indices, -1)
+        zeros = grad.new_zeros(()).expand(ctx.values_rows, *grad.shape[1:])
+        grad_values = _select(zeros, winners, grad.contiguous(), None).to(ctx.values_device)
+    return grad_dst, None, grad_values, None
+
+
+def _select_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    indices, _, copied = _copied(ctx, ctx.values_rows, grad.device)
+    size = indices.shape[0]
+    grad_dst = grad_values = None
+    if ctx.needs_input_grad[0]:
+        grad_dst = _zero_rows(grad, torch.nn.functional.pad(copied, (0, grad.shape[0] - size)))
+    if ctx.needs_input_grad[2]:
+        device = ctx.values_device
+        grad_values = grad.new_zeros((ctx.values_rows, *grad.shape[1:]), device=device)
+        if ctx.values_rows > 0:  # Skipped entries add zeros to row 0.
+            sources = torch.where(copied, indices, 0).to(device)
+            grad_values = grad_values.index_add(0, sources, _zero_rows(grad[:size], ~copied).to(device))
+    return grad_dst, None, grad_values, None
+
+
+_put_.register_fake(meta.masked_index_put_)
+_select_.register_fake(meta.masked_index_select_)
+_put.register_fake(meta.masked_index_put)
+_select.register_fake(meta.masked_index_select)
+_put.register_autograd(_put_backward, setup_context=_setup_context)
+_select.register_autograd(_select_backward, setup_context=_setup_context)
+
+
+def _refuse_gradients(op: str, dst: Tensor, values: Tensor) -> None:
+    if torch.is_grad_enabled() and (dst.requires_grad or values.requires_grad):
+        raise RuntimeError(
+            f"{op}_ has no gradient, but {'dst' if dst.requires_grad else 'values'} has requires_grad=True; "
+            f"use {op}, or call it under torch.no_grad()"
+        )
+
+
+def _sms(use_pipeline: bool, preferred_sms: int) -> int:
+    if not use_pipeline:
+        return rows.ALL_SMS
+    if preferred_sms < 1 and preferred_sms != rows.DEFAULT_PIPELINE_SMS:
+        raise ValueError(f"preferred_sms is {preferred_sms}; pass a positive number, or -1 for the default")
+    return preferred_sms
+
+
+def masked_index_put_(
+    dst: Tensor,
+    indices: Tensor,
+    values: Tensor,
+    count: Tensor | None = None,
+    use_pipeline: bool = False,
+    preferred_sms: int = -1,
+) -> Tensor:
+    """Sets `dst[indices[n]] = values[n]` for each `n < count` with `indices[n] >= 0`, and returns `dst`.
+
+    If any argument is on a GPU, the copy is queued on its current stream and the others may be page-locked host memory.
+    Wait for the stream before the CPU touches those. Of duplicate targets the last wins, except that on CUDA they
+    race unless `torch.use_deterministic_algorithms(True)` is set.
+
+    Args:
+        dst: `[rows, ...]`, of any dtype.
+        indices: `[N]`, int32 or int64.
+        values: `[N or more, ...]`, with the dtype and row shape of `dst`.
+        count: one int32 or int64, read by the kernel. `None` means `N`.
+        use_pipeline: confines a CUDA kernel to a few SMs, leaving the rest to other streams.
+        preferred_sms: how many, with `use_pipeline`. -1 means an eighth of the GPU.
+    """
+    _refuse_gradients("masked_index_put", dst, values)
+    _put_(dst, indices, values, count, _sms(use_pipeline, preferred_sms))
+    return dst
+
+
+def masked_index_select_(
+    dst: Tensor,
+    indices: Tensor,
+    values: Tensor,
+    count: Tensor | None = None,
+    use_pipeline: bool = False,
+    preferred_sms: int = -1,
+) -> Tensor:
+    """Sets `dst[n] = values[indices[n]]` for each `n < count` with `indices[n] >= 0`, and returns `dst`.
+
+    `dst` needs a row for each index. The arguments are otherwise those of `masked_index_put_`.
+    """
+    _refuse_gradients("masked_index_select", dst, values)
+    _select_(dst, indices, values, count, _sms(use_pipeline, preferred_sms))
+    return dst
+
+
+def masked_index_put(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None = None) -> Tensor:
+    """`masked_index_put_` on a copy of `dst`, differentiable in `dst` and `values`. The last duplicate always wins."""
+    return _put(dst, indices, values, count)
+
+
+def masked_index_select(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None = None) -> Tensor:
+    """`masked_index_select_` on a copy of `dst`, differentiable in `dst` and `values`."""
+    return _select(dst, indices, values, count)

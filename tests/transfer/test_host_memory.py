@@ -1,0 +1,86 @@
+"""The life of page-locked memory, against a stand-in for the driver."""
+
+import contextlib
+import ctypes
+import gc
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from opspack.runtime import driver
+from opspack.transfer import host_memory
+
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    gc.collect()  # Real mappings that earlier tests left behind go through the real driver.
+    state = SimpleNamespace(calls=[], capturing=False, status=0)
+
+    def register(address, size, flags):
+        state.calls.append(("register", address, size))
+        return (state.status,)
+
+    def unregister(address):
+        state.calls.append(("unregister", address, ctypes.string_at(address, 1)))  # It must still be mapped.
+        return (0,)
+
+    api = SimpleNamespace(
+        cuMemHostRegister=register,
+        cuMemHostUnregister=unregister,
+        CU_MEMHOSTREGISTER_PORTABLE=1,
+        CU_MEMHOSTREGISTER_DEVICEMAP=2,
+    )
+    setup = SimpleNamespace(setup=lambda index: contextlib.nullcontext(api), checked=driver.checked)
+    monkeypatch.setattr(host_memory, "driver", setup)
+    monkeypatch.setattr(host_memory, "_wait_for_gpus", lambda: state.calls.append("wait"))
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
+    return state
+
+
+def test_exact_size_is_locked_until_the_last_view_goes(gpu):
+    tensor = host_memory.allocate((1001, 3), torch.int16, GPU)
+    address, view = tensor.data_ptr(), tensor[5:]
+    assert not tensor.any()
+    tensor.fill_(0x0707)
+    del tensor
+    assert gpu.calls == [("register", address, 6006)]
+    del view
+    assert gpu.calls[1:] == ["wait", ("unregister", address, b"\7")]
+    assert address not in host_memory._mappings
+
+
+def test_memory_is_locked_in_place_and_once(gpu):
+    tensor = host_memory.allocate((8,), torch.uint8, torch.device("cpu"))
+    assert gpu.calls == []
+    assert host_memory.page_lock(tensor, GPU) is host_memory.page_lock(tensor, GPU) is tensor
+    assert gpu.calls == [("register", tensor.data_ptr(), 8)]
+
+
+def test_other_memory_is_copied(gpu):
+    tensor = torch.arange(8)
+    locked = host_memory.page_lock(tensor, GPU)
+    assert torch.equal(locked, tensor)
+    assert gpu.calls == [("register", locked.data_ptr(), 64)]
+
+
+def test_release_is_put_off_during_graph_capture(gpu):
+    tensor = host_memory.allocate((8,), torch.uint8, GPU).fill_(7)
+    address, gpu.capturing = tensor.data_ptr(), True
+    del tensor
+    assert len(gpu.calls) == 1
+    gpu.capturing = False
+    host_memory.allocate((8,), torch.uint8, GPU)
+    assert gpu.calls[1:3] == ["wait", ("unregister", address, b"\7")]
+
+
+def test_refusals_name_the_size(gpu):
+    gpu.status = SimpleNamespace(name="CUDA_ERROR_OUT_OF_MEMORY")
+    with pytest.raises(RuntimeError, match=r"4,000 bytes .* page-locked \(CUDA_ERROR_OUT_OF_MEMORY\)"):
+        host_memory.allocate((1000,), torch.float32, GPU)
+    with pytest.raises(MemoryError, match=f"{2**60:,} bytes"):
+        host_memory.allocate((2**60,), torch.uint8, GPU)
+    assert len(gpu.calls) == 1

@@ -3,10 +3,30 @@
 from opspack import _checkout  # noqa: F401  (first: it makes opspack.meta importable)
 
 # isort: split
+from opspack import optim
 from opspack.runtime.faults import check
+from opspack.tbe.gradient import RowGradient
+from opspack.tbe.layout import Table
+from opspack.tbe.module import TableBatchedEmbedding
+from opspack.transfer import (
+    HostDeviceBufferPair,
+    masked_index_put,
+    masked_index_put_,
+    masked_index_select,
+    masked_index_select_,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "HostDeviceBufferPair",
+    "RowGradient",
+    "Table",
+    "TableBatchedEmbedding",
     "check",
+    "masked_index_put",
+    "masked_index_put_",
+    "masked_index_select",
+    "masked_index_select_",
+    "optim",
 ]

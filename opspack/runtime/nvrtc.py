@@ -9,6 +9,9 @@ import torch
 from opspack.runtime import cache
 from opspack.runtime.sources import CompileError, CompilerMissingError, Source, read_with_includes
 
+# Without the second, NVRTC takes a generic lambda for host code.
+_LANGUAGE = ["--std=c++17", "--device-as-default-execution-space"]
+
 
 @functools.cache
 def _bindings() -> Any:
@@ -33,8 +36,8 @@ def version() -> str:
 
 def binary(source: Source, architecture: int) -> Path:
     """The cached binary of `source` for a compute capability such as 90."""
-    options = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--generate-line-info"]
-    name = source.cache_name(options)
+    options = [f"--gpu-architecture=sm_{architecture}", "--generate-line-info"]
+    name = source.cache_name([*_LANGUAGE, *options])
     return cache.fetch(name, version, lambda: compile_source(source, options)[0])
 
 
@@ -45,7 +48,7 @@ def compile_source(source: Source, options: list[str]) -> tuple[bytes, str]:
     main = headers.pop(source.path.encode())
     _, program = nvrtc.nvrtcCreateProgram(main, source.path.encode(), len(headers), [*headers.values()], [*headers])
     try:
-        flags = [flag.encode() for flag in (*options, *source.macros)]
+        flags = [flag.encode() for flag in (*_LANGUAGE, *options, *source.macros)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)

@@ -1,0 +1,88 @@
+"""The standard embedding workloads, and seeded batches for them."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+import opspack
+
+# The 26 tables of MLPerf's DLRM-DCNv2 on Criteo 1TB: rows, and ids in a bag.
+_CRITEO = [
+    (40_000_000, 3), (39060, 2), (17295, 1), (7424, 2), (20265, 6), (3, 1), (7122, 1), (1543, 1), (63, 1),
+    (40_000_000, 7), (3_067_956, 3), (405_282, 8), (10, 1), (2209, 6), (11938, 9), (155, 5), (4, 1), (976, 1), (14, 1),
+    (40_000_000, 12), (40_000_000, 100), (40_000_000, 27), (590_152, 10), (12973, 3), (108, 1), (36, 1),
+]  # fmt: skip
+
+
+class Shape(NamedTuple):
+    rows: int
+    dim: int
+    bag: float  # Mean ids in a bag.
+
+
+class Batch(NamedTuple):
+    indices: torch.Tensor
+    offsets: torch.Tensor
+    distinct: list[int]  # Rows that each table has looked up.
+
+
+@dataclass(frozen=True)
+class Workload:
+    shapes: list[Shape]
+    batch: int
+    dtype: torch.dtype = torch.float32
+    skew: float = 0.0  # The k-th most popular row is drawn in proportion to k ** -skew.
+    ragged: bool = False  # Whether lengths are exponentially distributed, or all equal.
+    pooling: str = "sum"
+
+    def on(self, device):
+        """A CPU gets a tenth of the rows and an eighth of the batch."""
+        if device != "cpu":
+            return self
+        shapes = [shape._replace(rows=max(shape.rows // 10, 1)) for shape in self.shapes]
+        return replace(self, shapes=shapes, batch=max(self.batch // 8, 1))
+
+    def module(self, device, **options):
+        tables = [opspack.Table(f"t{i}", shape.rows, shape.dim) for i, shape in enumerate(self.shapes)]
+        return opspack.TableBatchedEmbedding(tables, pooling=self.pooling, dtype=self.dtype, device=device, **options)
+
+    def draw(self, device):
+        means = torch.tensor([float(shape.bag) for shape in self.shapes], device=device)[:, None].repeat(1, self.batch)
+        lengths = (means * torch.empty_like(means).exponential_() if self.ragged else means).round().long()
+        counts = lengths.sum(1).tolist()
+        ids = [self._ids(shape.rows, count, device) for shape, count in zip(self.shapes, counts, strict=True)]
+        offsets = torch.cat([lengths.new_zeros(1), lengths.flatten().cumsum(0)])
+        return Batch(torch.cat(ids), offsets, [len(own.unique()) for own in ids])
+
+    def _ids(self, rows, count, device):
+        if not self.skew:
+            return torch.randint(rows, (count,), device=device)
+        power = 1 - self.skew
+        quantiles = torch.empty(count, dtype=torch.float64, device=device).uniform_()
+        ranks = quantiles.mul_((rows + 1) ** power - 1).add_(1).pow_(1 / power).long().clamp_(1, rows)
+        return ranks * 2_654_435_761 % rows  # Popular rows are not neighbours.
+
+    def output_shape(self, batch):
+        if self.pooling == "none":
+            return len(batch.indices), self.shapes[0].dim
+        return self.batch, sum(shape.dim for shape in self.shapes)
+
+    def floor_bytes(self, batch, training):
+        """Ids and output once a pass, and each distinct row once a read or write, with row-wise Adagrad's state."""
+        height, width = self.output_shape(batch)
+        passing = batch.indices.nbytes + batch.offsets.nbytes + height * width * self.dtype.itemsize
+        rows = sum(n * shape.dim for n, shape in zip(batch.distinct, self.shapes, strict=True)) * self.dtype.itemsize
+        return 2 * passing + 3 * rows + 8 * sum(batch.distinct) if training else passing + rows
+
+
+_MIXED = [Shape(200_000, 4 << i % 7, (1, 2, 5, 10, 40)[i % 5]) for i in range(210)]
+
+WORKLOADS = {
+    "uniform": Workload([Shape(1_000_000, 128, 20)] * 32, 4096),
+    "zipf": Workload([Shape(1_000_000, 128, 20)] * 32, 4096, torch.float16, 1.15),
+    "criteo": Workload([Shape(min(rows, 5_000_000), 128, bag) for rows, bag in _CRITEO], 8192, skew=1.05),
+    "mixed": Workload(_MIXED, 2048, torch.float16, 1.05, ragged=True),
+    "small": Workload([Shape(min(rows, 5_000_000), 64, 1) for rows, _ in _CRITEO], 512, skew=1.05),
+    "sequence": Workload([Shape(5_000_000, 256, 2048)], 256, skew=1.05, ragged=True, pooling="none"),
+}

@@ -1,0 +1,107 @@
+// The CPU kernels that read rows: pooled and unpooled forward, and the gradient of per-sample weights.
+#include "tbe/lookup.h"
+#include "tbe/rows.h"
+
+namespace {
+
+// Some consecutive bags of one feature.
+struct Task {
+  const LookupArgs& a;
+  const Feature feature;
+  const i64 first_bag, first_sample, end_sample;
+  const u32 ahead = rows_ahead(feature.dim * sizeof(WEIGHT));
+  const u32 end = a.lookups.span(first_bag + first_sample, first_bag + end_sample).end;
+
+  Range bag(i64 sample) const { return a.lookups.bag(first_bag + sample); }
+  OUTPUT* output(i64 sample) const { return a.output + sample * a.layout.width + feature.column; }
+
+  // The row at `position`, or null. With `prefetching`, it also asks for a later one.
+  INLINE const WEIGHT* row(u32 position, bool prefetching = true) const {
+    const WEIGHT* table = a.weight + feature.start;
+    if (prefetching && position + ahead < end) {
+      const u64 later = a.lookups.ids[position + ahead];
+      if (later < feature.rows) prefetch_row(table + later * feature.dim, feature.dim * sizeof(WEIGHT));
+    }
+    const u32 number = a.lookups.row(a.lookups.ids[position], position, feature);
+    return number == kNoRow ? nullptr : table + i64(number) * feature.dim;
+  }
+};
+
+// Cuts each feature's bags into tasks of about equal work.
+template <class Body>
+void for_each_task(const LookupArgs& a, int threads, Body body) {
+  constexpr i64 kLookupsInTask = 2048;
+  const i64 features = a.layout.feature_count, batch = a.lookups.batch;
+  const i64 work = a.lookups.count + features * batch;
+  const i64 cuts = lesser(batch, lesser<i64>(ceil_div(work, features * kLookupsInTask), 4 * threads));
+  parallel_for(work * a.layout.width < 8192 * features ? 1 : threads, features * cuts, [&](i64 task) {
+    const i64 f = task / cuts, cut = task % cuts;
+    body(Task{a, a.layout.features[f], f * batch, batch * cut / cuts, batch * (cut + 1) / cuts});
+  });
+}
+
+template <class Zeros>
+INLINE void pool(const Task& task, i64 sample, int column, Zeros sums) {
+  const Range bag = task.bag(sample);
+  for (u32 position = bag.begin; position < bag.end; ++position) {
+    const WEIGHT* row = task.row(position, column == 0);
+    if (row) sums.add(row + column, WEIGHTED ? task.a.lookups.weights[position] : 1.0f);
+  }
+  sums.store_times(task.output(sample) + column, pooling_factor(bag.size()));
+}
+
+}  // namespace
+
+CPU_KERNEL(tbe_forward, LookupArgs) {
+  for_each_task(a, threads, [](const Task& task) {
+    const int last = (task.feature.dim - 1) / kBlock * kBlock;
+    with_sums(task.feature.dim - last, [&](auto zeros) {
+      for (i64 sample = task.first_sample; sample < task.end_sample; ++sample) {
+        for (int column = 0; column < last; column += kBlock) pool(task, sample, column, Sums<kBlockVectors>(kBlock));
+        pool(task, sample, last, zeros);
+      }
+    });
+  });
+}
+
+CPU_KERNEL(tbe_weights_grad, LookupArgs) {
+  for_each_task(a, threads, [&](const Task& task) {
+    for (i64 sample = task.first_sample; sample < task.end_sample; ++sample) {
+      const Range bag = task.bag(sample);
+      for (u32 position = bag.begin; position < bag.end; ++position) {
+        const WEIGHT* row = task.row(position);
+        Floats dot = {};
+        for (int column = 0; row && column < task.feature.dim; column += kLanes) {
+          const int lanes = lesser(kLanes, task.feature.dim - column);
+          dot += load(row + column, lanes) * load(task.output(sample) + column, lanes);
+        }
+        a.weights_grad[position] = sum(dot) * pooling_factor(bag.size());
+      }
+    }
+  });
+}
+
+// The work is cut by lookup, never by bag.
+CPU_KERNEL(tbe_forward_unpooled, LookupArgs) {
+  const i64 features = a.layout.feature_count, batch = a.lookups.batch, dim = a.layout.width;
+  bool good = true;
+  for (i64 bag = 0; bag < features * batch; ++bag) a.lookups.bag(bag, good);
+  if (!good) return;
+  const i64 each = greater<i64>(16, 65536 / dim);
+  parallel_for(threads, ceil_div(a.lookups.count, each), [&](i64 part) {
+    const i64 end = lesser((part + 1) * each, a.lookups.count);
+    for (i64 position = part * each; position < end;) {
+      const i64 next = first_true<i64>(0, features + 1, [&](i64 f) { return a.lookups.offsets[f * batch] > position; });
+      const bool in_bags = next > 0 && next <= features;
+      const i64 f = in_bags ? next - 1 : 0, stop = next <= features ? lesser<i64>(end, a.lookups.offsets[next * batch]) : end;
+      const Task task{a, a.layout.features[f], f * batch, 0, batch};
+      for (; position < stop; ++position) {
+        const WEIGHT* row = in_bags ? task.row(position) : nullptr;
+        for (int column = 0; column < dim; column += kLanes) {
+          const int lanes = lesser<int>(kLanes, dim - column);
+          store(a.output + position * dim + column, row ? load(row + column, lanes) : Floats{}, lanes);
+        }
+      }
+    }
+  });
+}

@@ -1,0 +1,89 @@
+// The loop that the pooled CUDA kernels share: fetch ids, find the rows, hand them over.
+// Macros: OUTPUT_VECTOR, the alignment in elements (8, 4 or 1) that every feature has in the output.
+#pragma once
+
+#include "tbe/lanes.cuh"
+#include "tbe/lookup.h"
+
+#ifndef DEPTH
+#define DEPTH 4
+#endif
+constexpr int kDepth = DEPTH;  // Rows that a lane group has in flight.
+
+// Calls `visit(position, piece, weight)` for a lane group's `range` of lookups, in order. The whole warp calls it, with
+// a range per group. To keep the groups in step it also visits positions past the range, with a piece of zeros.
+template <int V, class Visit>
+INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Lane<V>& lane, Range range, Visit visit) {
+  const int group = 1 << group_bits(feature.dim), member = lane_id() & (group - 1);
+  const WEIGHT* table = a.weight + feature.start;
+  const u32 longest = warp_max(range.size());
+  for (u32 done = 0; done < longest; done += group * kDepth) {
+    // Each lane fetches and checks kDepth ids; then the group works through them, lane by lane.
+    const u32 mine = range.begin + done + member * kDepth;
+    INDEX ids[kDepth];
+    u32 rows[kDepth];
+    float weights[kDepth];
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) {
+      ids[k] = mine + k < range.end ? __ldg(a.lookups.ids + mine + k) : -1;
+      if (WEIGHTED) weights[k] = mine + k < range.end ? __ldg(a.lookups.weights + mine + k) : 0.0f;
+    }
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) {
+      rows[k] = a.lookups.row(ids[k], mine + k, feature);
+      if (WEIGHTED && rows[k] == kNoRow) weights[k] = 0.0f;
+    }
+    const int turns = lesser<u32>(group, ceil_div<u32>(longest - done, kDepth));
+#pragma unroll 1
+    for (int turn = 0; turn < turns; ++turn) {
+      Piece<WEIGHT, V> pieces[kDepth];
+#pragma unroll
+      for (int k = 0; k < kDepth; ++k) {
+        const u32 row = __shfl_sync(kAllLanes, rows[k], turn, group);
+        pieces[k].template load<Access::kReadOnly>(table + u64(row) * u32(feature.dim), lane, row != kNoRow);
+      }
+#pragma unroll
+      for (int k = 0; k < kDepth; ++k) {
+        const float weight = WEIGHTED ? __shfl_sync(kAllLanes, weights[k], turn, group) : 1.0f;
+        visit(range.begin + done + turn * kDepth + k, pieces[k], weight);
+      }
+    }
+  }
+}
+
+INLINE OUTPUT* output_row(const LookupArgs& a, const Feature& feature, u32 sample) {
+  return a.output + u64(sample) * u32(a.layout.width) + feature.column;
+}
+
+// Finishes a bag of `length` lookups. Its place in the output may be less aligned than its table's rows.
+template <int V>
+INLINE void store_bag(const LookupArgs& a, const Feature& feature, const Lane<V>& lane, u32 sample, Values sum,
+                      u32 length) {
+  if (MEAN) sum.scale(pooling_factor(length));
+  OUTPUT* row = output_row(a, feature, sample);
+  const int alignment = feature.column | int(a.layout.width);
+  if (OUTPUT_VECTOR >= V || alignment % V == 0) {
+    sum.store<Access::kStream>(row, lane);
+  } else if (V == 8 && (OUTPUT_VECTOR >= 4 || alignment % 4 == 0)) {
+    sum.store_by<Access::kStream, V == 8 ? 4 : 1>(row, lane);
+  } else {
+    sum.store_by<Access::kStream, 1>(row, lane);
+  }
+}
+
+// The bag of this lane's group, when each bag has a group of its own. `a.split` is the batch over 32, rounded up.
+struct OwnBag {
+  Feature feature;
+  u32 sample;
+  bool exists;
+  Range range;
+
+  INLINE OwnBag(const LookupArgs& a) {
+    const u32 warp = blockIdx.x * (blockDim.x / kWarp) + warp_id(), tiles = u32(a.split);
+    const int number = a.layout.task_features[warp / tiles];
+    feature = a.layout.features[number];
+    sample = (u64(warp - feature.first_task * tiles) * kWarp + lane_id()) >> group_bits(feature.dim);
+    exists = sample < a.lookups.batch;
+    range = exists ? a.lookups.bag(number * a.lookups.batch + sample) : Range{0, 0};
+  }
+};

@@ -1,0 +1,220 @@
+// Sorts the lookups of each table by row: a stable radix sort over only the bits that the table needs.
+//
+// A large batch is cut into tiles that each lie in one table. `tbe_sort_keys` writes the entries and counts their first
+// digit; then `tbe_sort_move` and `tbe_sort_count` take turns. No block waits for another: a block finds its places by
+// adding up the counts of the other tiles, which are also summed by bundle to keep that short.
+// A small batch takes one launch of `tbe_sort_small`, with a block per table.
+// Macros: INDEX and OFFSET (types); POOLED, MEAN and WEIGHTED (0 or 1); SMALL picks the kernels to compile.
+#define SCALED (MEAN || WEIGHTED)
+#include "tbe/sort_tile.cuh"
+
+#ifndef BLOCKS
+#define BLOCKS 3
+#endif
+
+// A table's place among the entries, before padding and bad ids are dropped.
+struct alignas(16) Extent {
+  u32 table, rows, start, size;
+};
+
+struct SortArgs {
+  Layout layout;
+  Lookups<INDEX, OFFSET> lookups;
+  Sorted sorted;
+  Buffer spare;
+  Extent* extents;        // Of each block's table.
+  TileBins* tile_counts;  // [block][thread]
+  Bins* bundle_counts;    // [bundle][thread] for this pass; zeroed beforehand.
+  i64 bundle_bits;        // log2 of the tiles in a bundle.
+  i64 pass;
+};
+
+// A table's entries go back and forth between two buffers, and end in `sorted`.
+INLINE Buffer input_of(const SortArgs& a, const Extent& extent, int pass) {
+  const bool spare = (Digits(extent.rows).passes - pass) % 2;
+  return (spare ? a.spare : Buffer{a.sorted.entries, a.sorted.scales}).from(extent.start);
+}
+
+// The extent of the one table that `wanted` accepts, if any. The whole block calls it.
+template <class Wanted>
+INLINE Extent find_extent(const SortArgs& a, Wanted wanted) {
+  __shared__ Extent found;
+  if (threadIdx.x == 0) found = {0, 1, 0, 0};
+  u64 taken = 0;
+  for (u32 base = 0; base < a.layout.table_count; base += kThreads) {
+    const u32 number = base + threadIdx.x;
+    const Table table = number < a.layout.table_count ? a.layout.tables[number] : Table{};
+    u64 size = 0, added;
+    for (int i = table.first_feature; i < table.end_feature; ++i) size += a.lookups.feature(a.layout.by_table[i]).size();
+    // Only bad offsets make the sizes add up to more than there are lookups.
+    const u64 start = taken + block_prefix_sum<kThreads>(size, added), limit = a.lookups.count;
+    const Extent extent{number, table.rows, u32(lesser(start, limit)), u32(lesser(start + size, limit) - lesser(start, limit))};
+    if (table.rows > 0 && wanted(extent)) found = extent;
+    taken += added;
+  }
+  __syncthreads();
+  return found;
+}
+
+// Writes the entries of the lookups `part` of one feature, and passes each row to `tally`. A warp calls it.
+template <class Tally>
+INLINE void write_entries(const SortArgs& a, int feature, u32 rows, Range part, Buffer target, Tally tally) {
+  constexpr int kAtOnce = 4;
+  const OFFSET* offsets = a.lookups.offsets + feature * a.lookups.batch;
+  const auto sample_of = [&](i64 position, i64 low) {
+    return u32(warp_first_true(low, a.lookups.batch - 1, [&](i64 s) { return offsets[s + 1] > position; }));
+  };
+  const u32 low = POOLED ? sample_of(part.begin, 0) : 0, high = POOLED ? sample_of(part.end - 1, low) : 0;
+  for (u32 first = part.begin + lane_id(); first < part.end; first += kAtOnce * kWarp) {
+    i64 ids[kAtOnce];
+    u32 positions[kAtOnce], samples[kAtOnce];
+#pragma unroll
+    for (int k = 0; k < kAtOnce; ++k) {
+      positions[k] = lesser(first + k * kWarp, part.end - 1);
+      ids[k] = __ldcs(a.lookups.ids + positions[k]);
+      samples[k] = low;
+    }
+    for (u32 left = high - low + 1; left > 1; left -= left / 2) {
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) {
+        if (__ldg(offsets + samples[k] + left / 2) <= OFFSET(positions[k])) samples[k] += left / 2;
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < kAtOnce; ++k) {
+      if (first + k * kWarp >= part.end) break;
+      const u32 row = u64(ids[k]) < rows ? u32(ids[k]) : kNoRow, at = positions[k] - part.begin;
+      target.entries[at] = {row, POOLED ? samples[k] * u32(a.layout.feature_count) + feature : positions[k]};
+      if (row != kNoRow) tally(row);
+      if (SCALED) {
+        const float factor = MEAN ? 1.0f / float(greater<OFFSET>(offsets[samples[k] + 1] - offsets[samples[k]], 1)) : 1.0f;
+        target.scales[at] = WEIGHTED ? a.lookups.weights[positions[k]] * factor : factor;
+      }
+    }
+  }
+}
+
+// Writes the entries `wanted` of a table, counted from its start. The warps of the block split them.
+template <class Tally>
+INLINE void write_table(const SortArgs& a, const Extent& extent, Range wanted, Tally tally) {
+  const u32 each = ceil_div<u32>(wanted.size(), kThreads) * kWarp;
+  const u32 begin = lesser(wanted.begin + warp_id() * each, wanted.end), end = lesser(begin + each, wanted.end);
+  const Table table = a.layout.tables[extent.table];
+  u32 before = 0;
+  for (int i = table.first_feature; i < table.end_feature && before < end; ++i) {
+    const int feature = a.layout.by_table[i];
+    const Range lookups = a.lookups.feature(feature);
+    const u32 from = greater(begin, before), to = lesser(end, before + lookups.size());
+    if (from < to) {
+      const Range part{lookups.begin + (from - before), lookups.begin + (to - before)};
+      write_entries(a, feature, extent.rows, part, input_of(a, extent, 0).from(from), tally);
+    }
+    before += lookups.size();
+  }
+}
+
+#if SMALL
+
+CUDA_KERNEL(tbe_sort_small, SortArgs, kThreads, 2) {
+  const Extent extent = find_extent(a, [](const Extent& e) { return e.table == blockIdx.x; });
+  const Digits digits(extent.rows);
+  write_table(a, extent, {0, extent.size}, [](u32) {});
+  u32 count = extent.size;
+  for (int pass = 0; pass < digits.passes; ++pass) {
+    __syncthreads();
+    const Buffer source = input_of(a, extent, pass), target = input_of(a, extent, pass + 1);
+    const bool one_tile = count <= kTile;
+    u32 kept = 0, counted;
+    Bins next;
+    if (!one_tile) next = count_entries(source.entries, count, digits, pass).prefix(counted);
+    for (u32 done = 0; done < count; done += kTile) {
+      if (done > 0) __syncthreads();
+      kept += move_tile(source.from(done), lesser(kTile, count - done), target, digits, pass, [&](Bins counts, Bins starts) {
+        const Bins places = one_tile ? starts : next;
+        next += counts;
+        return places;
+      });
+    }
+    count = kept;
+  }
+  if (threadIdx.x == 0) a.sorted.segments[extent.table] = {extent.start, count};
+}
+
+#else
+
+// Table t has the blocks from start / kTile + t on, which leaves room for all of its tiles without a prefix sum.
+// Bundles are numbered from blocks in the same way.
+INLINE u32 first_block(const Extent& extent) { return extent.start / kTile + extent.table; }
+INLINE u32 tile_count(u32 size) { return greater(ceil_div(size, kTile), 1u); }
+
+// This block's tile.
+struct Tile {
+  Extent extent;
+  Digits digits;
+  u32 number, tiles, start, count;
+
+  INLINE Tile(const SortArgs& a, const Extent& extent) : extent(extent), digits(extent.rows) {
+    const u32 size = a.pass == 0 ? extent.size : a.sorted.segments[extent.table].count;
+    number = blockIdx.x - first_block(extent);
+    tiles = extent.size == 0 || a.pass >= digits.passes ? 0 : ceil_div(size, kTile);
+    start = number * kTile;
+    count = number < tiles ? lesser(kTile, size - start) : 0;
+  }
+
+  INLINE Bins& bundle(const SortArgs& a, u32 which) const {
+    return a.bundle_counts[u64((first_block(extent) >> a.bundle_bits) + extent.table + which) * kThreads + threadIdx.x];
+  }
+  INLINE TileBins& counts(const SortArgs& a, u32 tile) const {
+    return a.tile_counts[u64(first_block(extent) + tile) * kThreads + threadIdx.x];
+  }
+
+  INLINE void publish(const SortArgs& a, const Bins& own) const {
+    if (!digits.has_thread()) return;
+    counts(a, number) = TileBins::of(own);
+    u64* pairs = reinterpret_cast<u64*>(&bundle(a, number >> a.bundle_bits));
+    atomicAdd(pairs, own.at[0] | u64(own.at[1]) << 32);
+    atomicAdd(pairs + 1, own.at[2] | u64(own.at[3]) << 32);
+  }
+};
+
+CUDA_KERNEL(tbe_sort_keys, SortArgs, kThreads, 6) {
+  const Tile tile(a, find_extent(a, [](const Extent& e) { return blockIdx.x - first_block(e) < tile_count(e.size); }));
+  if (threadIdx.x == 0) {
+    a.extents[blockIdx.x] = tile.extent;
+    if (tile.number == 0) a.sorted.segments[tile.extent.table] = {tile.extent.start, 0};
+  }
+  if (tile.count == 0) return;
+  tile.publish(a, count_digits([&](auto add) {
+    write_table(a, tile.extent, {tile.start, tile.start + tile.count}, [&](u32 row) { add(tile.digits.of(row, 0)); });
+  }));
+}
+
+CUDA_KERNEL(tbe_sort_count, SortArgs, kThreads, 6) {
+  const Tile tile(a, a.extents[blockIdx.x]);
+  if (tile.count == 0) return;
+  tile.publish(a, count_entries(input_of(a, tile.extent, a.pass).entries + tile.start, tile.count, tile.digits, a.pass));
+}
+
+CUDA_KERNEL(tbe_sort_move, SortArgs, kThreads, BLOCKS) {
+  const Tile tile(a, a.extents[blockIdx.x]);
+  if (tile.count == 0) return;
+  Bins totals, earlier;
+  if (tile.digits.has_thread()) {
+    const u32 own_bundle = tile.number >> a.bundle_bits;
+#pragma unroll 4
+    for (u32 bundle = 0; bundle <= (tile.tiles - 1) >> a.bundle_bits; ++bundle) {
+      const Bins counts = tile.bundle(a, bundle);
+      totals += counts;
+      if (bundle < own_bundle) earlier += counts;
+    }
+#pragma unroll 8
+    for (u32 other = own_bundle << a.bundle_bits; other < tile.number; ++other) earlier += tile.counts(a, other).wide();
+  }
+  u32 kept;
+  earlier += totals.prefix(kept);
+  if (a.pass == 0 && tile.number == 0 && threadIdx.x == 0) a.sorted.segments[tile.extent.table].count = kept;
+  move_tile(input_of(a, tile.extent, a.pass).from(tile.start), tile.count, input_of(a, tile.extent, a.pass + 1),
+            tile.digits, a.pass, [&](Bins, Bins) { return earlier; });
+}
+
+#endif

@@ -1,0 +1,35 @@
+// Lookups sorted by table and row: the form in which a gradient waits for the optimizer.
+#pragma once
+
+#include "tbe/layout.h"
+
+struct alignas(8) Entry {
+  u32 row;
+  u32 source;  // Pooled: sample * features + feature. Unpooled: the position of the lookup.
+};
+
+// A table's entries. Padding and bad ids have none, so a gap may follow.
+struct alignas(8) Segment {
+  u32 start, count;
+};
+
+struct Sorted {
+  Entry* entries;  // Those of one row are in the order of their lookups, so sums are the same on every run.
+  float* scales;   // What each entry's gradient is multiplied by, or null for 1.
+  Segment* segments;
+};
+
+// The bits that the rows of a table need.
+INLINE int row_bits(u32 rows) {
+  int bits = 1;
+  while ((rows - 1) >> bits) ++bits;
+  return bits;
+}
+
+// Where the gradient of an entry's source starts, in a matrix whose rows are `stride` apart.
+template <class Place>
+INLINE Place gradient_place(const Layout& layout, bool pooled, u32 source, i64 stride) {
+  if (!pooled) return Place(source) * Place(stride);
+  const u32 features = u32(layout.feature_count), sample = source / features;
+  return Place(sample) * Place(stride) + layout.features[source - sample * features].column;
+}

@@ -1,0 +1,126 @@
+// The optimizer step over sorted entries on the CPU. One thread sums all the entries of a row, in order, so the result
+// does not depend on the number of threads.
+#include <memory>
+#include <vector>
+
+#include "tbe/rows.h"
+#include "tbe/update.h"
+
+namespace {
+
+using R = RULE;
+
+// A hot row's terms are summed this many at a time, since one running sum would lose digits as it grew.
+constexpr u32 kTermsInSum = 256;
+
+// Some of a table's entries, from the first of one row to the last of another.
+struct Task {
+  i64 table;
+  u32 begin, end;
+};
+
+// Applies the rule to one row, whose summed gradient is `grad`.
+INLINE void update_row(const Update& u, const Step& step, const Table& table, u32 entry, const float* grad) {
+  const u32 number = u.sorted.entries[entry].row;
+  const i64 start = table.start + i64(number) * table.dim;
+  const auto for_each_vector = [&](auto body) __attribute__((always_inline)) {
+    int column = 0;
+    for (; column + kLanes <= table.dim; column += kLanes) body(column, kLanes);
+    if (column < table.dim) body(column, table.dim - column);
+  };
+
+  typename R::Row row = {};
+  if constexpr (R::kRowState) {
+    Floats measured = {};
+    for_each_vector([&](int column, int lanes) __attribute__((always_inline)) {
+      const Floats w = R::kUpdates ? load(u.weight + start + column, lanes) : Floats{};
+      measured = R::combine(measured, R::measure(step, load(grad + column, lanes), w));
+    });
+    float total = kSame<R, NormMax> ? 0 : sum(measured);
+    for (int lane = 0; kSame<R, NormMax> && lane < kLanes; ++lane) total = R::combine(total, measured[lane]);
+    row = R::begin(step, total, table.dim, u.state_of(table, number, entry));
+  }
+  if (!R::kUpdates) return;
+  StochasticRounder<Floats, Words> round_at_random(step, table.first_row + number, lane_numbers());
+  for_each_vector([&](int column, int lanes) __attribute__((always_inline)) {
+    Floats w = load(u.weight + start + column, lanes), states[R::kStates + 1];
+    for (int s = 0; s < R::kStates; ++s) states[s] = load(u.states[s] + start + column, lanes);
+    R::apply(step, row, load(grad + column, lanes), w, states);
+    store(u.weight + start + column, STOCHASTIC ? round_at_random(w) : w, lanes);
+    for (int s = 0; s < R::kStates; ++s) store(u.states[s] + start + column, states[s], lanes);
+  });
+}
+
+void run_task(const Update& u, const Step step, const Task task, float* grad) {
+  const Table table = u.layout.tables[task.table];
+  const Entry* entries = u.sorted.entries;
+  const auto gradient = [&](u32 entry) __attribute__((always_inline)) {
+    return u.grad + gradient_place<i64>(u.layout, POOLED, entries[entry].source, u.grad_stride);
+  };
+  const u32 ahead = rows_ahead(table.dim * (sizeof(WEIGHT) + R::kStates * sizeof(float)));
+  const auto prefetch_entry = [&](u32 entry) __attribute__((always_inline)) {
+    if (entry >= task.end) return;
+    const u32 row = entries[entry].row;
+    if (!POOLED) prefetch_row(gradient(entry), table.dim * sizeof(GRAD));
+    if (!R::kUpdates || row == entries[entry - 1].row) return;
+    const i64 start = table.start + i64(row) * table.dim;
+    prefetch_row(u.weight + start, table.dim * sizeof(WEIGHT));
+    for (int s = 0; s < R::kStates; ++s) prefetch_row(u.states[s] + start, table.dim * sizeof(float));
+    if (R::kRowState) prefetch(&u.state_of(table, row, entry), 1);
+  };
+  // Sums one block of columns over the run that starts at `begin`, and returns the run's end.
+  const auto sum_run = [&](u32 begin, int column, const auto zeros) __attribute__((always_inline)) {
+    const auto in_run = [&](u32 entry) { return entry < task.end && entries[entry].row == entries[begin].row; };
+    for (u32 entry = begin;;) {
+      auto sums = zeros;
+      const u32 first = entry;
+      do {
+        if (column == 0) prefetch_entry(entry + ahead);
+        sums.add(gradient(entry) + column, SCALED ? u.sorted.scales[entry] : 1.0f);
+      } while (in_run(++entry) && entry - first < kTermsInSum);
+      sums.tail = kLanes;  // The buffer is padded, and whole vectors forward from store to load.
+      if (first != begin) sums.add(grad + column, 1.0f);
+      sums.store_times(grad + column, in_run(entry) ? 1.0f : step.factor);
+      if (!in_run(entry)) return entry;
+    }
+  };
+
+  const int last = (table.dim - 1) / kBlock * kBlock;
+  with_sums(table.dim - last, [&](auto zeros) {
+    for (u32 begin = task.begin, end; begin < task.end; begin = end) {
+      for (int column = 0; column < last; column += kBlock) sum_run(begin, column, Sums<kBlockVectors>(kBlock));
+      end = sum_run(begin, last, zeros);
+      update_row(u, step, table, begin, grad);
+    }
+  });
+}
+
+}  // namespace
+
+CPU_KERNEL(tbe_update, Update) {
+  i64 work = 0, widest = 0;
+  const auto cost = [&](i64 t) { return a.layout.tables[t].dim + 64; };
+  for (i64 t = 0; t < a.layout.table_count; ++t) {
+    work += a.sorted.segments[t].count * cost(t);
+    widest = greater<i64>(widest, a.layout.tables[t].dim);
+  }
+  if (work < 65536) threads = 1;
+
+  std::vector<Task> tasks;
+  for (i64 t = 0; t < a.layout.table_count; ++t) {
+    const u32 each = u32(work / (8 * threads * cost(t))) + 1, end = a.sorted.segments[t].start + a.sorted.segments[t].count;
+    for (u32 begin = a.sorted.segments[t].start; begin < end; begin = tasks.back().end) {
+      const u32 last = begin + lesser(each, end - begin) - 1, row = a.sorted.entries[last].row;
+      tasks.push_back({t, begin, first_true(last, end, [&](u32 i) { return a.sorted.entries[i].row != row; })});
+    }
+  }
+  const i64 vectors = ceil_div<i64>(widest, kLanes) + 4;  // The margin keeps threads off each other's cache lines.
+  const std::unique_ptr<Floats[]> buffers(new Floats[vectors * threads]);
+  const Step step = Step::next(a.settings, a.counters, a.factor);
+  i64 next = 0;
+  parallel_for(threads, threads, [&](i64 worker) {
+    for (u64 task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks.size();) {
+      run_task(a, step, tasks[task], reinterpret_cast<float*>(&buffers[worker * vectors]));
+    }
+  });
+}

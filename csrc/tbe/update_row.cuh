@@ -1,0 +1,133 @@
+// Sums the gradient of a row in a lane group or a warp, and applies the optimizer to it.
+// Macros: WIDE (0 or 1), whether some table has more than one slice.
+#pragma once
+
+#include "tbe/lanes.cuh"
+#include "tbe/update.h"
+
+#ifndef DEPTH
+#define DEPTH 4
+#endif
+#ifndef ROW_ACCESS
+#define ROW_ACCESS kStream
+#endif
+
+template <class T>
+struct Term {
+  const T* row;
+  float scale;
+};
+
+// Adds up `count` terms in order, a few in flight. The whole warp calls it, with a count per lane group.
+template <Access How, class T, int V, class Terms>
+INLINE Values sum_terms(const Lane<V>& lane, u32 count, Terms term) {
+  constexpr int kDepth = V == 1 ? 2 : sizeof(T) == 2 ? DEPTH : DEPTH / 2;
+  Values sum;
+  const auto add = [&](u32 done, auto depth) {
+    constexpr int kCount = decltype(depth)::kValue;
+    Piece<T, V> pieces[kCount];
+    float scales[kCount];
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      const bool wanted = done + k < count;
+      const Term<T> next = term(wanted ? done + k : 0);
+      pieces[k].template load<How>(next.row, lane, wanted);
+      scales[k] = !SCALED ? 1.0f : wanted ? next.scale : 0.0f;
+    }
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) sum.add(pieces[k], scales[k]);
+  };
+  const u32 longest = warp_max(count);
+  if (longest == 1) {
+    add(0, Constant<1>{});
+  } else {
+#pragma unroll 1
+    for (u32 done = 0; done < longest; done += kDepth) add(done, Constant<kDepth>{});
+  }
+  return sum;
+}
+
+// The same for one row by the whole warp: its groups take turns at the terms, and each gets the total.
+template <Access How, class T, int V, class Terms>
+INLINE Values sum_terms_by_warp(const Lane<V>& lane, u32 count, Terms term) {
+  const int bits = group_bits(lane.dim);
+  const u32 group = lane_id() >> bits, groups = kWarp >> bits;
+  Values sum = sum_terms<How, T>(lane, (count + groups - 1 - group) >> (5 - bits),
+                                 [&](u32 i) { return term(lesser(group + i * groups, count - 1)); });
+  for (int step = 1 << bits; step < kWarp; step *= 2) {
+#pragma unroll
+    for (int e = 0; e < kPerLane; ++e) sum.at[e] += __shfl_xor_sync(kAllLanes, sum.at[e], step);
+  }
+  return sum;
+}
+
+// What becomes of a lane group's sum.
+struct Target {
+  bool active;
+  u32 row;
+  u32 entry;       // The row's first.
+  float* partial;  // If not null, the sum is only a part of the row's, and is stored here. The same across the warp.
+};
+
+// Delivers `sum(lane)` to `target`, slice by slice. The whole warp calls it.
+template <int V, class Sum>
+INLINE void deliver(const Update& u, const Step& step, const Table& table, Target target, Sum sum) {
+  using R = RULE;
+  const int slices = WIDE ? slice_count(table.dim) : 1, group = 1 << group_bits(table.dim);
+  const bool updates = target.active && target.partial == nullptr;
+  const i64 start = table.start + u64(target.row) * u32(table.dim);
+  float row_state = R::kRowState && R::kUpdates && updates ? u.state_of(table, target.row, target.entry) : 0.0f;
+  float measured = 0.0f;
+  typename R::Row row = {};
+  const auto begin_row = [&] {
+    row = R::begin(step, warp_reduce(measured, 1, group, R::template combine<float>), table.dim, row_state);
+    if (updates && (lane_id() & (group - 1)) == 0) u.state_of(table, target.row, target.entry) = row_state;
+  };
+
+  // A row state needs the whole row first. A row of several slices does not fit in registers, so it is summed twice.
+  const bool twice = R::kRowState && slices > 1 && target.partial == nullptr;
+#pragma unroll 1
+  for (int round = twice ? 0 : 1; round < (twice && !R::kUpdates ? 1 : 2); ++round) {
+#pragma unroll 1
+    for (int slice = 0; slice < slices; ++slice) {
+      const Lane<V> lane(table.dim, slice);
+      Piece<WEIGHT, V> weight;
+      Piece<float, V> states[R::kStates + 1];
+      weight.template load<Access::ROW_ACCESS>(u.weight + start, lane, updates && R::kUpdates);
+#pragma unroll
+      for (int s = 0; s < R::kStates; ++s) {
+        states[s].template load<Access::ROW_ACCESS>(u.states[s] + start, lane, updates && round == 1);
+      }
+      Values g = sum(lane);
+      if (target.partial != nullptr) {
+        if (target.active) g.store<Access::kPlain>(target.partial, lane);
+        continue;
+      }
+      g.scale(step.factor);
+      if (R::kRowState && (round == 0 || !twice)) {
+#pragma unroll
+        for (int e = 0; e < kPerLane; ++e) measured = R::combine(measured, R::measure(step, g.at[e], weight[e]));
+        if (slice == slices - 1) begin_row();
+      }
+      if constexpr (R::kUpdates) {
+        if (round == 0 || !updates) continue;
+        Values w, next[R::kStates + 1];
+        StochasticRounder<float, u32> round_at_random(step, table.first_row + target.row, lane.first);
+#pragma unroll
+        for (int e = 0; e < kPerLane; ++e) {
+          float own[R::kStates + 1];
+#pragma unroll
+          for (int s = 0; s < R::kStates; ++s) own[s] = states[s][e];
+          w.at[e] = weight[e];
+          R::apply(step, row, g.at[e], w.at[e], own);
+          if (STOCHASTIC) w.at[e] = round_at_random(w.at[e]);
+#pragma unroll
+          for (int s = 0; s < R::kStates; ++s) next[s].at[e] = own[s];
+        }
+        w.store<Access::ROW_ACCESS>(u.weight + start, lane);
+#pragma unroll
+        for (int s = 0; s < R::kStates; ++s) next[s].template store<Access::ROW_ACCESS>(u.states[s] + start, lane);
+      }
+    }
+  }
+}

@@ -1,0 +1,176 @@
+"""What the optimizers share: stepping, updating in backward, and state dicts."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from opspack.optim.group import Group, check_options
+from opspack.optim.state import State
+from opspack.runtime import faults
+from opspack.tbe.checkpoint import shape_problem, version_problem
+from opspack.tbe.module import IN_BACKWARD_HOOKS
+
+FORMAT_VERSION = 1
+"""Of state dicts. It is an option of each parameter group, which is where distributed checkpoint preserves it."""
+
+
+class RowOptimizer(torch.optim.Optimizer):
+    """Applies the rule `_rule` of `opspack.tbe.rules` to tables, in fused kernels, and to dense parameters."""
+
+    _rule: ClassVar[str]
+
+    def __init__(self, params: ParamsT, in_backward: bool, **defaults: Any) -> None:
+        check_options(defaults)
+        self._in_backward = in_backward
+        self._states: dict[Tensor, State] = {}
+        super().__init__(params, {**defaults, "format_version": FORMAT_VERSION})
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """If true, GradScaler leaves unscaling to `step`, and that is how `step` learns that it must refuse."""
+        return self._in_backward
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """State is made at once, so that a step allocates nothing lasting and can be captured with no warm-up."""
+        super().add_param_group(param_group)
+        group = Group(self.param_groups.pop())
+        check_options(group)
+        # The seed comes from torch's without drawing from it, so that making an optimizer shifts no other random value.
+        seeds = enumerate(group["params"], torch.initial_seed() + (len(self._states) << 32))
+        self._states |= {parameter: State(parameter, self._rule, seed % 2**63) for seed, parameter in seeds}
+        self.param_groups.append(group)
+        self._connect(group)
+
+    def _connect(self, group: Group) -> None:
+        for parameter in group["params"]:
+            self.state[parameter] = self._states[parameter].views()
+            group.settings(parameter.device)
+            if self._states[parameter].spec is None:
+                continue
+            if earlier := IN_BACKWARD_HOOKS.pop(parameter, None):  # The newest optimizer of some tables has them.
+                earlier.remove()
+            if self._in_backward and parameter.requires_grad:
+                IN_BACKWARD_HOOKS[parameter] = self._hook(parameter, group)
+
+    def _hook(self, parameter: Tensor, group: Group) -> Any:
+        """The hook ends with the optimizer, which it must not keep alive: torch's hooks hide cycles from the GC."""
+        owner, own_group = weakref.ref(self), weakref.ref(group)
+
+        def update(weight: Tensor) -> None:
+            optimizer, group = owner(), own_group()
+            if optimizer is None or group is None:
+                raise RuntimeError(
+                    "the in_backward=True optimizer of these tables was deleted; keep it alive, or make another"
+                )
+            with torch.no_grad():
+                optimizer._update(weight, group)
+            weight.grad = None
+
+        return parameter.register_post_accumulate_grad_hook(update)
+
+    def _update(self, parameter: Tensor, group: Group) -> None:
+        state = self._states[parameter]
+        if state.follow(parameter):
+            self.state[parameter] = state.views()
+        assert parameter.grad is not None
+        state.update(parameter, parameter.grad, group.settings(parameter.device), group["stochastic_rounding"])
+
+    @torch._disable_dynamo  # A table's step is already two fused kernels, and tracing would specialise on the rate.
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates each parameter that has a gradient, and returns the result of `closure` if there is one."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        faults.poll_gpus()  # Before anything changes, so that the step can be called again.
+        due = [(p, group) for group in self.param_groups for p in group["params"] if p.grad is not None]
+        if self._in_backward:
+            self._refuse_misuse([parameter for parameter, _ in due])
+        with torch.no_grad():
+            for parameter, group in due:
+                self._update(parameter, group)  # type: ignore[arg-type]
+        return loss
+
+    def _refuse_misuse(self, due: list[Tensor]) -> None:
+        if hasattr(self, "found_inf"):
+            raise RuntimeError(
+                "in_backward=True updates the tables before GradScaler can unscale their gradients; "
+                "use in_backward=False with a GradScaler"
+            )
+        if any(parameter in IN_BACKWARD_HOOKS for parameter in due):
+            raise RuntimeError(
+                "in_backward=True has updated the tables, but something, such as DistributedDataParallel, gave them "
+                "another gradient after that; use in_backward=False, or keep the TableBatchedEmbedding out of DDP"
+            )
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copies into the existing state, by table name, or raises and changes nothing.
+
+        torch's own version would cast the state to the parameter's dtype, and would replace tensors that a CUDA graph
+        has captured.
+        """
+        state_dict = state_dict.copy()
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = pre_hook(self, state_dict) or state_dict
+        saved_groups = state_dict["param_groups"]
+        sizes, saved_sizes = (
+            [len(group["params"]) for group in groups] for groups in (self.param_groups, saved_groups)
+        )
+        if sizes != saved_sizes:
+            raise ValueError(
+                f"state_dict has groups of {saved_sizes} parameters but the optimizer has {sizes}; "
+                "build the optimizer over the same parameters as were saved"
+            )
+        copies = []
+        for group, saved_group in zip(self.param_groups, saved_groups, strict=True):
+            if "format_version" not in saved_group:
+                raise ValueError("state_dict has no format_version; load one that an opspack optimizer saved")
+            if problem := version_problem(saved_group["format_version"], FORMAT_VERSION):
+                raise ValueError(problem)
+            check_options(saved_group)
+            for parameter, key in zip(group["params"], saved_group["params"], strict=True):
+                # Distributed checkpoint leaves out the state of frozen parameters.
+                if parameter.requires_grad or key in state_dict["state"]:
+                    copies += self._pair_up(parameter, key, state_dict["state"].get(key, {}))
+        with torch.no_grad():
+            for view, value in copies:
+                view.copy_(value)
+            for group, saved_group in zip(self.param_groups, saved_groups, strict=True):
+                _load_options(group, saved_group)
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def _pair_up(self, parameter: Tensor, key: Any, saved: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
+        views = self._states[parameter].views()
+        if saved.keys() != views.keys():
+            raise ValueError(
+                f"state_dict['state'][{key!r}] lacks {sorted(views.keys() - saved.keys())} and has "
+                f"{sorted(saved.keys() - views.keys())} to spare; load what {self._rule} saved for the same tables"
+            )
+        for name, view in views.items():
+            if problem := shape_problem(f"state_dict['state'][{key!r}][{name!r}]", saved[name], view.shape):
+                raise ValueError(problem)
+        return [(view, saved[name]) for name, view in views.items()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("defaults", "param_groups", "_states", "_in_backward")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "state": defaultdict(dict)})
+        for group in self.param_groups:
+            self._connect(group)  # type: ignore[arg-type]
+
+
+def _load_options(group: dict[str, Any], saved: dict[str, Any]) -> None:
+    for name, value in saved.items():
+        if name == "params":
+            continue
+        if isinstance(group.get(name), Tensor):
+            group[name].fill_(float(value))
+        else:
+            group[name] = value.clone() if isinstance(value, Tensor) else value

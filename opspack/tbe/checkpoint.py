@@ -1,0 +1,84 @@
+"""The state dict format of `TableBatchedEmbedding`: `tables.<name>.weight`, a `[rows, dim]` tensor for each table."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from opspack.tbe.layout import Layout, Table
+
+FORMAT_VERSION = 1
+"""Kept in the state dict's `_metadata`, as torch does. A dict that has lost its metadata is version 1."""
+
+
+def key(table: str, state: str = "weight") -> str:
+    return f"tables.{table}.{state}"
+
+
+class Tables:
+    """A sequence of `Table`s with an attribute at the path of each key, which distributed checkpoint looks up.
+
+    It has no named methods, so that a table may have any name.
+    """
+
+    def __init__(self, tables: tuple[Table, ...], view: Callable[[str], Tensor]) -> None:
+        self.__tables, self.__view = tables, view
+
+    def __len__(self) -> int:
+        return len(self.__tables)
+
+    def __iter__(self) -> Iterator[Table]:
+        return iter(self.__tables)
+
+    def __getitem__(self, number: int) -> Table:
+        return self.__tables[number]
+
+    def __repr__(self) -> str:
+        return repr(list(self.__tables))
+
+    def __getattr__(self, name: str) -> SimpleNamespace:
+        try:
+            return SimpleNamespace(weight=vars(self)["_Tables__view"](name))
+        except KeyError as error:
+            raise AttributeError(*error.args) from None
+
+
+@dataclass
+class Match:
+    tables: dict[str, Tensor] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+
+def version_problem(version: Any, known: int) -> str | None:
+    if isinstance(version, int) and 1 <= version <= known:
+        return None
+    return f"the state dict has format version {version!r}, but this opspack reads up to {known}; upgrade opspack"
+
+
+def shape_problem(name: str, value: Any, shape: tuple[int, ...]) -> str | None:
+    if isinstance(value, Tensor) and value.shape == shape:
+        return None
+    got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+    return f"{name} must be a tensor of shape {list(shape)}, got {got}; build the same tables as were saved"
+
+
+def match(layout: Layout, saved: dict[str, Any], prefix: str, version: int | None) -> Match:
+    """Pairs the entries of a state dict with tables by name, and lists what does not fit."""
+    found = Match()
+    if problem := version_problem(1 if version is None else version, FORMAT_VERSION):
+        found.errors.append(problem)
+        return found
+    tables = {prefix + key(table.name): table for table in layout.tables}
+    found.unexpected = [name for name in saved if name not in tables]
+    for name, table in tables.items():
+        if name not in saved:
+            found.missing.append(name)
+        elif problem := shape_problem(name, saved[name], (table.rows, table.dim)):
+            found.errors.append(problem)
+        else:
+            found.tables[table.name] = saved[name]
+    return found

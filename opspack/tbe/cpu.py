@@ -1,0 +1,43 @@
+"""Runs the C++ embedding kernels."""
+
+import torch
+from torch import Tensor
+
+from opspack.runtime import cpu
+from opspack.runtime.dispatch import address
+from opspack.tbe import arguments
+from opspack.tbe.layout import Layout
+from opspack.tbe.records import Gradient, Lookups, Sorted, Target
+
+
+def _read_rows(
+    name: str, layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, grad: Tensor | None
+) -> None:
+    macros = arguments.lookup_macros(layout, lookups)
+    kernel = cpu.kernel("tbe/lookup.cpp", name, WEIGHT=weight.dtype, OUTPUT=output.dtype, **macros)
+    fields = arguments.lookup_fields(layout, lookups, reporting=grad is None)
+    kernel(*fields, weight.data_ptr(), output.data_ptr(), address(grad), 0)
+
+
+def forward(layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str) -> None:
+    _read_rows("tbe_forward" if layout.pooled else "tbe_forward_unpooled", layout, lookups, weight, output, None)
+
+
+def weights_grad(layout: Layout, lookups: Lookups, weight: Tensor, output_grad: Tensor, result: Tensor) -> None:
+    _read_rows("tbe_weights_grad", layout, lookups, weight, output_grad, result)
+
+
+def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
+    kernel = cpu.kernel("tbe/sort.cpp", "tbe_sort", POOLED=layout.pooled, **arguments.lookup_macros(layout, lookups))
+    spare = torch.empty_like(result.entries), torch.empty_like(result.scales)
+    fields = arguments.lookup_fields(layout, lookups, reporting=False)
+    kernel(*fields, *arguments.sorted_fields(result), *map(address, spare))
+
+
+def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> None:
+    cpu.kernel("tbe/merge.cpp", "tbe_merge")(*arguments.merge_fields(first, second, source_shift, merged))
+
+
+def update(layout: Layout, gradient: Gradient, target: Target) -> None:
+    kernel = cpu.kernel("tbe/update.cpp", "tbe_update", **arguments.update_macros(layout, gradient, target))
+    kernel(*arguments.update_fields(layout, gradient, target))

@@ -1,0 +1,191 @@
+"""Sizes the grids and workspaces of the CUDA embedding kernels, and launches them. Nothing here waits for the GPU."""
+
+import functools
+from collections.abc import Iterable
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from opspack.runtime import cuda
+from opspack.runtime.dispatch import address
+from opspack.tbe import arguments
+from opspack.tbe.layout import Layout
+from opspack.tbe.records import Gradient, Lookups, Sorted, Target
+
+# These mirror constants of the kernels.
+_SLICE = 256
+_V2_THREADS = 256
+_SORT_THREADS, _SORT_TILE, _SORT_DIGIT_BITS = 256, 4096, 10
+_UPDATE_WARPS, _UPDATE_CHUNK = 2, 128
+
+_UPDATE_WANTED_CHUNKS = 8192  # Not scaled by the GPU's size, so that the order of sums is the same on every model.
+_V2_STEPS = 64
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _vector(*sizes: int) -> int:
+    """The widest vector, in elements, that all of `sizes` are a multiple of."""
+    return next(width for width in (8, 4, 1) if all(size % width == 0 for size in sizes))
+
+
+class _Shape:
+    """What the launchers need to know of a layout, worked out once."""
+
+    def __init__(self, layout: Layout) -> None:
+        dims = layout.feature_dims
+        self.lanes = sum(map(arguments.group_lanes, dims))
+        self.slices = sum(_ceil_div(dim, _SLICE) for dim in dims)
+        self.lanes_per_lookup = sum(arguments.group_lanes(dim) * _ceil_div(dim, _SLICE) for dim in dims) / len(dims)
+        self.widest = max(dims)
+        self.table_dims = sum(table.dim for table in layout.tables)
+        self.sort_passes = max(
+            _ceil_div((table.rows - 1 | 1).bit_length(), _SORT_DIGIT_BITS) for table in layout.tables
+        )
+        self.row_vectors = frozenset(map(_vector, dims))
+        self.output_vector = _vector(layout.width, *layout.columns)
+        grad_vectors = [_vector(table.dim, layout.width) for table in layout.tables]
+        for table, column in zip(layout.feature_tables, layout.columns, strict=True):
+            grad_vectors[table] = _vector(grad_vectors[table], column)
+        self.grad_vectors = frozenset(grad_vectors)
+
+
+_shape = functools.cache(_Shape)
+
+
+def _vectors(wanted: Iterable[int], element_size: int, addresses: int) -> int:
+    """The `VECTORS` macro. `addresses` is the bitwise or of those of the tables and their states."""
+    return 1 if addresses % 16 else sum({min(vector, 16 // element_size) for vector in wanted})
+
+
+def _workspace(device: torch.device, *sizes: int) -> tuple[Tensor, list[int]]:
+    """One allocation, to be held until the launches are queued, and the addresses of regions of `sizes` bytes."""
+    *starts, total = accumulate((size + -size % 128 for size in sizes), initial=0)
+    memory = torch.empty(total, dtype=torch.uint8, device=device)
+    base = memory.data_ptr()
+    return memory, [base + start for start in starts]
+
+
+def choose_version(layout: Layout, batch: int, lookups: int) -> str:
+    """The forward kernel that `kernel="auto"` takes."""
+    return "v1"
+
+
+def _read_rows(
+    name: str,
+    grid: tuple[int, int, int],
+    layout: Layout,
+    lookups: Lookups,
+    weight: Tensor,
+    output: Tensor,
+    grad: Tensor | None = None,
+) -> None:
+    shape = _shape(layout)
+    kernel = cuda.kernel(
+        weight.device,
+        f"tbe/{name}.cu",
+        f"tbe_{name}",
+        WEIGHT=weight.dtype,
+        OUTPUT=output.dtype,
+        VECTORS=_vectors(shape.row_vectors, weight.element_size(), weight.data_ptr()),
+        OUTPUT_VECTOR=shape.output_vector,
+        **arguments.lookup_macros(layout, lookups),
+    )
+    blocks, threads, split = grid
+    fields = arguments.lookup_fields(layout, lookups, reporting=grad is None)
+    kernel(blocks, threads, *fields, weight.data_ptr(), output.data_ptr(), address(grad), split)
+
+
+def _grid_by_bag(layout: Layout, batch: int) -> tuple[int, int, int]:
+    tiles = _ceil_div(batch, 32)
+    return _ceil_div(tiles * _shape(layout).lanes, arguments.V1_WARPS), 32 * arguments.V1_WARPS, tiles
+
+
+def forward(layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str) -> None:
+    shape = _shape(layout)
+    count, bags = lookups.indices.shape[0], lookups.offsets.shape[0] - 1
+    batch = arguments.batch_size(layout, lookups.offsets)
+    multiprocessors = cuda.multiprocessors(weight.device)
+    if not layout.pooled:
+        # A warp takes 32 rows, or fewer if they are wide or too few to fill the GPU.
+        rows = max(1, min(32, 8192 // layout.width, count // (16 * multiprocessors)), 32 // shape.lanes_per_lookup)
+        blocks = max(_ceil_div(count, 4 * int(rows)), min(_ceil_div(bags, 128), multiprocessors))
+        _read_rows("forward_unpooled", (blocks, 128, int(rows)), layout, lookups, weight, output)
+    elif (choose_version(layout, batch, count) if version == "auto" else version) == "v1":
+        _read_rows("forward_v1", _grid_by_bag(layout, batch), layout, lookups, weight, output)
+    elif batch:
+        # A lane group gets _V2_STEPS lookups or bags, or as few as 4 until the GPU is full.
+        steps = int((count + bags) * shape.lanes_per_lookup) // _V2_THREADS
+        blocks = max(1, steps // _V2_STEPS, min(steps // 4, 1024 // _V2_THREADS * multiprocessors))
+        _read_rows("forward_v2", (blocks + shape.slices, _V2_THREADS, blocks), layout, lookups, weight, output)
+
+
+def weights_grad(layout: Layout, lookups: Lookups, weight: Tensor, output_grad: Tensor, result: Tensor) -> None:
+    _read_rows("weights_grad", _grid_by_bag(layout, len(output_grad)), layout, lookups, weight, output_grad, result)
+
+
+def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
+    device, count, tables = lookups.indices.device, lookups.indices.shape[0], len(layout.tables)
+    # One block may get all of a small batch, so the bound on the whole matters as much as the one on the mean.
+    small = count <= min(tables, 8) * _SORT_TILE
+    macros = {"SMALL": small, "POOLED": layout.pooled, **arguments.lookup_macros(layout, lookups)}
+    fields = *arguments.lookup_fields(layout, lookups, reporting=False), *arguments.sorted_fields(result)
+    spare_sizes = result.entries.nbytes, result.scales.nbytes
+
+    def launch(name: str, blocks: int, *rest: int) -> None:
+        cuda.kernel(device, "tbe/sort.cu", name, **macros)(blocks, _SORT_THREADS, *fields, *rest)
+
+    if small:
+        _held, spare = _workspace(device, *spare_sizes)
+        launch("tbe_sort_small", tables, *spare, 0, 0, 0, 0, 0)
+        return
+    blocks, bins, passes = count // _SORT_TILE + tables, 1 << _SORT_DIGIT_BITS, _shape(layout).sort_passes
+    bundle_bits = max(3, blocks.bit_length() // 2 - 1)
+    bundles = torch.zeros(passes, (blocks >> bundle_bits) + tables + 1, bins, dtype=torch.int32, device=device)
+    _held, regions = _workspace(device, *spare_sizes, 16 * blocks, 2 * bins * blocks)
+    for number in range(passes):
+        rest = *regions, bundles.data_ptr() + 4 * number * bundles.stride(0), bundle_bits, number
+        launch("tbe_sort_count" if number else "tbe_sort_keys", blocks, *rest)
+        launch("tbe_sort_move", blocks, *rest)
+
+
+def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> None:
+    kernel = cuda.kernel(merged.entries.device, "tbe/merge.cu", "tbe_merge")
+    blocks = _ceil_div(len(merged.entries) + len(merged.segments), 256)
+    kernel(blocks, 256, *arguments.merge_fields(first, second, source_shift, merged))
+
+
+def update(layout: Layout, gradient: Gradient, target: Target) -> None:
+    shape, grad = _shape(layout), gradient.output_grad
+    device, count, tables = grad.device, gradient.lookups.entries.shape[0], len(layout.tables)
+    # The vector width sets the order of sums, so it must not depend on where the gradient happens to lie.
+    vector_bytes = min(16, max(shape.grad_vectors) * grad.element_size())
+    if grad.data_ptr() % vector_bytes or grad.stride(0) * grad.element_size() % vector_bytes:
+        grad = grad.clone(memory_format=torch.contiguous_format)
+        gradient = gradient._replace(output_grad=grad)
+    element_size, addresses = grad.element_size(), 0
+    if target.weight is not None:
+        element_size = max(element_size, target.weight.element_size())
+        addresses = functools.reduce(int.__or__, map(address, target.element_states), target.weight.data_ptr())
+    macros = {
+        "VECTORS": _vectors(shape.grad_vectors, element_size, addresses),
+        "WIDE": shape.widest > _SLICE,
+        "PLACE": "u32" if grad.shape[0] * grad.stride(0) + layout.width < 2**32 else "u64",
+        **arguments.update_macros(layout, gradient, target),
+    }
+    plan = cuda.kernel(device, "tbe/update.cu", "tbe_update_plan", **macros)
+    run = cuda.kernel(device, "tbe/update.cu", "tbe_update", **macros)
+
+    smallest = max(16 // _ceil_div(shape.widest, _SLICE), 2)
+    chunks = min(count // smallest, _UPDATE_WANTED_CHUNKS + count // _UPDATE_CHUNK) + tables
+    # Floats for partial sums: two rows a chunk, but no more than 16 bytes a lookup once chunks fill the GPU.
+    ample = max(2 * _SLICE * count // _UPDATE_CHUNK + 1, 2 * _UPDATE_WANTED_CHUNKS * min(shape.widest, 1024))
+    room = min(2 * shape.widest * chunks, ample)
+    floats = room + 2 * shape.table_dims + 8 * tables
+    _held, regions = _workspace(device, 64, 16 * (tables + 1), 4 * chunks, 4 * floats)
+    fields = *arguments.update_fields(layout, gradient, target), *regions, chunks, _UPDATE_WANTED_CHUNKS, room
+    plan(1 + min(_ceil_div(chunks, 1024), 128), 256, *fields)
+    run(_ceil_div(chunks, _UPDATE_WARPS), 32 * _UPDATE_WARPS, *fields)

@@ -1,0 +1,47 @@
+"""The groups of tensors that the ops hand to their backends."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Lookups(NamedTuple):
+    """A batch. All three are contiguous, and the weights are fp32."""
+
+    indices: Tensor
+    offsets: Tensor
+    weights: Tensor | None
+
+    @classmethod
+    def of(cls, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> "Lookups":
+        return cls(
+            indices.contiguous(), offsets.contiguous(), None if weights is None else weights.float().contiguous()
+        )
+
+
+class Sorted(NamedTuple):
+    """Lookups sorted by table and row, as in `csrc/tbe/sorted.h`."""
+
+    entries: Tensor  # int32 [lookups, 2]: the row, and where its gradient is.
+    scales: Tensor  # fp32 [lookups], or [0] if all are 1.
+    segments: Tensor  # int32 [tables, 2]: where a table's entries start, and how many it has.
+
+
+class Gradient(NamedTuple):
+    """The gradient of the tables, unreduced."""
+
+    output_grad: Tensor
+    lookups: Sorted
+    factor: Tensor | None  # An fp32 scalar that multiplies it.
+
+
+class Target(NamedTuple):
+    """What a rule writes to. A norm has only a row state, which is its output."""
+
+    rule: str
+    weight: Tensor | None
+    element_states: list[Tensor]
+    row_state: Tensor | None
+    settings: Tensor | None
+    counters: Tensor | None
+    stochastic: bool

@@ -11,6 +11,13 @@ _INTEGERS = (torch.int32, torch.int64)
 _INT32, _FLOAT32 = (torch.int32,), (torch.float32,)
 
 
+def _fits(sizes: torch.Size, shape: tuple[int | None, ...]) -> bool:
+    for size, wanted in zip(sizes, shape, strict=False):
+        if wanted is not None and (differs := size != wanted) is not False and guard_or_false(differs):
+            return False
+    return len(sizes) == len(shape)
+
+
 def _expect(
     name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], shape: tuple[int | None, ...], device: torch.device
 ) -> None:
@@ -20,9 +27,7 @@ def _expect(
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device} but the tables are on {device}; move it with .to('{device}')")
     sizes = tensor.shape
-    if len(sizes) != len(shape) or any(
-        wanted is not None and guard_or_false(size != wanted) for size, wanted in zip(sizes, shape, strict=True)
-    ):
+    if not _fits(sizes, shape):
         spelled = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have shape [{spelled}], got {list(sizes)}; flatten or resize it")
 
@@ -33,7 +38,7 @@ def _expect_contiguous(**tensors: Tensor) -> None:
             raise ValueError(f"{name} must be contiguous, got strides {tensor.stride()}; call .contiguous() on it")
 
 
-def _check_weight(weight: Tensor, layout: Layout) -> None:
+def check_weight(weight: Tensor, layout: Layout) -> None:
     _expect("weight", weight, FLOATS, (layout.numel,), weight.device)
     _expect_contiguous(weight=weight)
 
@@ -76,7 +81,7 @@ def lookup(
     output_dtype: torch.dtype,
 ) -> Tensor:
     layout = Layout.of(spec)
-    _check_weight(weight, layout)
+    check_weight(weight, layout)
     if output_dtype not in FLOATS:
         raise TypeError(f"output_dtype must be one of {FLOATS}, got {output_dtype}")
     shape = _output_shape(layout, indices, offsets, per_sample_weights, weight.device)
@@ -101,7 +106,7 @@ def table_grad(
 
 def weights_grad(output_grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, spec: str) -> Tensor:
     layout, device = Layout.of(spec), weight.device
-    _check_weight(weight, layout)
+    check_weight(weight, layout)
     result = weight.new_empty(indices.shape[:1], dtype=torch.float32)
     _expect("output_grad", output_grad, FLOATS, _output_shape(layout, indices, offsets, result, device), device)
     return result
@@ -163,7 +168,7 @@ def update(
     stochastic: bool,
 ) -> None:
     layout, device = Layout.of(spec), weight.device
-    _check_weight(weight, layout)
+    check_weight(weight, layout)
     _check_gradient(gradient, layout, device)
     if rule not in RULES:
         raise ValueError(f"rule must be one of {list(RULES)}, got {rule!r}")

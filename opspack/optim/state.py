@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from opspack.meta import tbe as meta
+from opspack.runtime.eager import unobserved
 from opspack.tbe import checkpoint, ops
 from opspack.tbe.gradient import RowGradient
 from opspack.tbe.layout import Layout
@@ -58,13 +60,23 @@ class State:
     def update(self, parameter: Tensor, grad: Tensor, settings: Tensor, stochastic: bool) -> None:
         if isinstance(grad, RowGradient) and grad._contents.dense is None and grad._contents.spec == self.spec:
             if gradient := grad._contents.merged():
-                ops.update_(parameter, self.buffers, gradient, settings, self.spec, self.rule, stochastic)
+                self._update_rows(self.spec, parameter, gradient, settings, stochastic)
             return
         grad, step = grad.to_dense(), Step.next(settings, self.buffers[0])
         if self.spec is None:
             self._update_dense(step, parameter, grad)
         else:
             self._update_tables(step, Layout.of(self.spec), parameter, grad, stochastic)
+
+    def _update_rows(
+        self, spec: str, weight: Tensor, gradient: list[Tensor], settings: Tensor, stochastic: bool
+    ) -> None:
+        if not unobserved(weight, gradient[0]) or gradient[0].device != weight.device:
+            ops.update_(weight, self.buffers, gradient, settings, spec, self.rule, stochastic)
+            return
+        meta.check_weight(weight, Layout.of(spec))  # The rest is our own making.
+        ops.run_update(weight, self.buffers, gradient, settings, spec, self.rule, stochastic)
+        torch.autograd.graph.increment_version(weight)
 
     def _update_dense(self, step: Step, parameter: Tensor, grad: Tensor) -> None:
         rule, dtype = RULES[self.rule], torch.promote_types(parameter.dtype, torch.float32)

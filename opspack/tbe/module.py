@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opspack.tbe import checkpoint, ops
+from opspack.runtime.eager import unobserved
+from opspack.tbe import checkpoint, direct, ops
 from opspack.tbe.conversion import describe_bags
 from opspack.tbe.gradient import Token
 from opspack.tbe.layout import FLOATS, Layout, Table, make_spec
@@ -91,7 +92,8 @@ class TableBatchedEmbedding(nn.Module):
             _refuse_ddp(weight)
         token = self._token if trains else None
         dtype = self.output_dtype or weight.dtype
-        return ops.lookup(weight, indices, offsets, per_sample_weights, token, self._spec, dtype)
+        lookup = direct.lookup if unobserved(weight, indices, offsets, per_sample_weights) else ops.lookup
+        return lookup(weight, indices, offsets, per_sample_weights, token, self._spec, dtype)
 
     def table(self, name: str) -> Tensor:
         """A live `[rows, dim]` view of one table. It is detached, so it may be written to."""

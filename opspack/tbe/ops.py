@@ -44,8 +44,7 @@ def new_settings(device: torch.device) -> Tensor:
     return torch.zeros(len(SETTINGS), dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)
 
 
-@torch.library.custom_op("opspack::tbe_lookup", mutates_args=())
-def lookup(
+def run_lookup(
     weight: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -59,6 +58,9 @@ def lookup(
     layout = Layout.of(spec)
     _forward(weight.device, layout, Lookups.of(indices, offsets, per_sample_weights), weight, output, _version(layout))
     return output
+
+
+lookup = torch.library.custom_op("opspack::tbe_lookup", run_lookup, mutates_args=())
 
 
 @torch.library.custom_op("opspack::tbe_table_grad", mutates_args=())
@@ -86,14 +88,16 @@ def weights_grad(output_grad: Tensor, weight: Tensor, indices: Tensor, offsets: 
     return result
 
 
-@torch.library.custom_op("opspack::tbe_sort", mutates_args=())
-def sort(
+def run_sort(
     indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None, spec: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sorts a batch by table and row. The result, a `Sorted`, shares no memory with the caller's buffers."""
     result = meta.sort(indices, offsets, per_sample_weights, spec)
     _sort(indices.device, Layout.of(spec), Lookups.of(indices, offsets, per_sample_weights), Sorted(*result))
     return result
+
+
+sort = torch.library.custom_op("opspack::tbe_sort", run_sort, mutates_args=())
 
 
 @torch.library.custom_op("opspack::tbe_merge", mutates_args=())
@@ -126,6 +130,19 @@ def update_(
 ) -> None:
     """One optimizer step. `state` lists the counters, the rule's states per element, then its state per row."""
     meta.update(weight, state, gradient, settings, spec, rule, stochastic)
+    run_update(weight, state, gradient, settings, spec, rule, stochastic)
+
+
+def run_update(
+    weight: Tensor,
+    state: list[Tensor],
+    gradient: list[Tensor],
+    settings: Tensor,
+    spec: str,
+    rule: str,
+    stochastic: bool,
+) -> None:
+    """`update_` on arguments that are known to fit."""
     row_state = state[-1] if RULES[rule].row_states else None
     element_states = state[1 : 1 + len(RULES[rule].element_states)]
     target = Target(rule, weight, element_states, row_state, settings, state[0], stochastic)
@@ -139,7 +156,7 @@ def add_gradient(dense: Tensor, gradient: list[Tensor], spec: str) -> None:
     update_(dense, [dense.new_zeros(2, dtype=torch.int64)], gradient, settings, spec, "SGD", False)
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def setup_lookup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     weight, indices, offsets, per_sample_weights, ctx.token, ctx.spec, _ = inputs
     ctx.dtype = weight.dtype
     # The tables are saved only if backward reads them, so that they may otherwise be updated before it runs.
@@ -147,7 +164,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(indices, offsets, per_sample_weights, weight if reads_tables else None)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def lookup_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     indices, offsets, per_sample_weights, weight = ctx.saved_tensors
     of_tables = of_weights = None
     if ctx.needs_input_grad[0]:
@@ -158,7 +175,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 lookup.register_fake(meta.lookup)
-lookup.register_autograd(_backward, setup_context=_setup_context)
+lookup.register_autograd(lookup_backward, setup_context=setup_lookup)
 table_grad.register_fake(meta.table_grad)
 weights_grad.register_fake(meta.weights_grad)
 sort.register_fake(meta.sort)

@@ -94,7 +94,7 @@ def test_compiled_in_place_never_copies_dst(device, op, part):
         IN_PLACE[op](dst[part] if part.start else dst, indices, values, count, use_pipeline=True)
 
     dst, indices, values, count = (tensor.detach() for tensor in differentiable(device, rows=12))
-    indices[0] = 2
+    indices[0], indices[2] = 2, 1  # No duplicates, whose order is free on a GPU.
     expected = dst.cpu().clone()
     expected[part] = by_loop(op, dst[part], indices, values, count)
     run_without_copies(step, dst, indices, values, count)

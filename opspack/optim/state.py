@@ -8,7 +8,8 @@ from opspack.runtime.eager import unobserved
 from opspack.tbe import checkpoint, ops
 from opspack.tbe.gradient import RowGradient
 from opspack.tbe.layout import Layout
-from opspack.tbe.module import SPEC_ATTRIBUTE
+from opspack.tbe.module import SPEC_ATTRIBUTE, notify_observers
+from opspack.tbe.records import Sorted
 from opspack.tbe.reference import update_rows
 from opspack.tbe.rules import RULES, Step
 
@@ -61,12 +62,14 @@ class State:
         if isinstance(grad, RowGradient) and grad._contents.dense is None and grad._contents.spec == self.spec:
             if gradient := grad._contents.merged():
                 self._update_rows(self.spec, parameter, gradient, settings, stochastic)
+                notify_observers(parameter, Sorted(*gradient[1:4]))
             return
         grad, step = grad.to_dense(), Step.next(settings, self.buffers[0])
         if self.spec is None:
             self._update_dense(step, parameter, grad)
         else:
             self._update_tables(step, Layout.of(self.spec), parameter, grad, stochastic)
+            notify_observers(parameter, None)
 
     def _update_rows(
         self, spec: str, weight: Tensor, gradient: list[Tensor], settings: Tensor, stochastic: bool

@@ -12,12 +12,21 @@ from opspack.tbe import checkpoint, direct, ops
 from opspack.tbe.conversion import describe_bags
 from opspack.tbe.gradient import Token
 from opspack.tbe.layout import FLOATS, Layout, Table, make_spec
+from opspack.tbe.records import Sorted
 
 SPEC_ATTRIBUTE = "_opspack_spec"
 """Set on the weight, since an optimizer gets only that and must know the tables in it."""
 
 IN_BACKWARD_HOOKS = WeakIdKeyDictionary()
 """For each weight that an optimizer updates during backward, the handle of its hook."""
+
+UPDATE_OBSERVERS = WeakIdKeyDictionary()
+"""For each weight, a list of callables. After an update each gets its `Sorted` lookups, or `None` for "any row"."""
+
+
+def notify_observers(weight: Tensor, touched: Sorted | None) -> None:
+    for observer in UPDATE_OBSERVERS.get(weight, ()):
+        observer(touched)
 
 
 class TableBatchedEmbedding(nn.Module):
@@ -109,6 +118,7 @@ class TableBatchedEmbedding(nn.Module):
         self._layout.clear_gaps(self.weight.detach())
         for table in self._layout.split(self.weight.detach()):
             table.uniform_(-(len(table) ** -0.5), len(table) ** -0.5)
+        notify_observers(self.weight, None)
 
     def extra_repr(self) -> str:
         layout = self._layout
@@ -182,6 +192,7 @@ class TableBatchedEmbedding(nn.Module):
         layout.clear_gaps(self.weight.detach())
         for name, values in found.tables.items():
             self.table(name).copy_(values.detach())
+        notify_observers(self.weight, None)
 
 
 def _is_exporting() -> bool:

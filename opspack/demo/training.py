@@ -1,0 +1,114 @@
+"""Trains and scores the demo's model, and keeps its checkpoint."""
+
+import os
+import pickle
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import opspack
+from opspack.demo.data import Samples
+from opspack.runtime import cpu
+from opspack.runtime.sources import CompilerMissingError
+
+BATCH = 1024
+LEARNING_RATE = 0.02
+_CHECKPOINT_FORMAT = 1
+
+
+class CheckpointError(ValueError):
+    """The checkpoint cannot be read or written."""
+
+
+def auc(scores: Tensor, clicks: Tensor) -> float:
+    """The chance that a click scores above a non-click; a tie counts half."""
+    others, own = scores[clicks == 0].sort().values, scores[clicks == 1]
+    below = torch.searchsorted(others, own) + torch.searchsorted(others, own, right=True)
+    return int(below.sum()) / (2 * len(own) * len(others))
+
+
+@torch.no_grad()
+def held_out_auc(model: nn.Module, samples: Samples) -> float:
+    scores = [model(*samples.batch(part)[:3]).cpu() for part in samples.held_out.split(16 * BATCH)]
+    return auc(torch.cat(scores), samples.clicks[samples.held_out])
+
+
+def _loss(model: nn.Module, dense: Tensor, indices: Tensor, offsets: Tensor, clicks: Tensor) -> Tensor:
+    return F.binary_cross_entropy_with_logits(model(dense, indices, offsets), clicks)
+
+
+def _compiled_loss(device: torch.device) -> Callable[..., Tensor]:
+    backend = "inductor"
+    if device.type == "cpu":
+        try:
+            cpu.version()
+        except CompilerMissingError as error:
+            warnings.warn(f"the demo runs without Inductor, because {error}", stacklevel=1)
+            backend = "aot_eager"
+    return torch.compile(_loss, fullgraph=True, dynamic=True, backend=backend)
+
+
+class Run:
+    """A model and its optimizer, which pick up from `checkpoint` if it exists."""
+
+    def __init__(self, model: nn.Module, samples: Samples, checkpoint: Path, plain: bool) -> None:
+        self.model, self.samples, self.checkpoint = model.to(samples.device), samples, checkpoint
+        self.optimizer = (torch.optim if plain else opspack.optim).Adagrad(model.parameters(), lr=LEARNING_RATE)
+        self.epochs = 0
+        self.rates: list[float] = []  # Samples a second, for each step.
+        if checkpoint.exists():
+            self._load()
+            print(f"Resumed from the checkpoint of epoch {self.epochs}")
+
+    def train(self, epochs: int) -> None:
+        """Goes on until `epochs` are done, and saves after each."""
+        loss_of, training = _compiled_loss(self.samples.device), self.samples.training
+        while self.epochs < epochs:
+            order = training[torch.randperm(len(training), generator=torch.Generator().manual_seed(self.epochs))]
+            self.epochs += 1
+            losses = []
+            for part in tqdm(order.tensor_split(-(-len(order) // BATCH)), f"Epoch {self.epochs}", leave=False):
+                start = time.perf_counter()
+                loss = loss_of(self.model, *self.samples.batch(part))
+                loss.backward()
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+                losses.append(loss.item())
+                self.rates.append(len(part) / (time.perf_counter() - start))
+            opspack.check()
+            self._save()
+            score = held_out_auc(self.model, self.samples)
+            print(f"Epoch {self.epochs}: loss {statistics.fmean(losses):.4f}, held-out AUC {score:.4f}", flush=True)
+
+    def _save(self) -> None:
+        draft = self.checkpoint.with_name(f"{self.checkpoint.name}.{os.getpid()}.tmp")
+        state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "epochs": self.epochs}
+        try:
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            torch.save({"format_version": _CHECKPOINT_FORMAT, **state}, draft)
+            draft.replace(self.checkpoint)
+        except (OSError, RuntimeError) as error:
+            if draft.exists():
+                draft.unlink()
+            raise CheckpointError(f"{self.checkpoint} cannot be written ({error}); pass another --checkpoint") from None
+
+    def _load(self) -> None:
+        try:
+            state = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
+            if state["format_version"] != _CHECKPOINT_FORMAT:
+                raise ValueError(f"format version {state['format_version']}")
+            self.model.load_state_dict(state["model"])
+            self.optimizer.load_state_dict(state["optimizer"])
+            self.epochs = state["epochs"]
+        except (OSError, EOFError, LookupError, TypeError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
+            cause = " ".join(str(error).split())[:200]
+            raise CheckpointError(
+                f"{self.checkpoint} is not a checkpoint of this model and data ({cause}); pass another --checkpoint"
+            ) from None

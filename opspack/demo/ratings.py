@@ -1,6 +1,7 @@
 """Reads MovieLens ratings as people have them: `u.data`, `ratings.csv`, `ratings.dat` and RecBole's `.inter`."""
 
 import codecs
+import contextlib
 import csv
 import itertools
 import math
@@ -58,17 +59,16 @@ def read(path: Path) -> Ratings:
 
 
 def _rating(text: str) -> float:
-    if not re.fullmatch(r"\+?(\d+|\d*[.,]\d+)", text) or (rating := float(text.replace(",", "."))) > 5:
-        raise ValueError(f"the rating {text!r} is not a number from 0 to 5")
-    return rating
+    with contextlib.suppress(ValueError):
+        if 0 <= (rating := float(text.replace(",", "."))) <= 5:
+            return rating
+    raise ValueError(f"the rating {text!r} is not a number from 0 to 5")
 
 
 def _seconds(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if math.isfinite(seconds := float(text)):
             return seconds
-    except ValueError:
-        pass
     try:
         moment = datetime.fromisoformat(text.replace("Z", "+00:00"))
     except ValueError:

@@ -22,6 +22,7 @@ FILES = {
     "title and empty rows": ("My ratings,,,\n,,,\n" + CSV + "\n,,,\n").encode(),
     "quotes": CSV.replace("196", '"196"').encode(),
     "other order": text(",", "Rating,Timestamp,Movie ID,User ID\n", (2, 3, 1, 0)).encode(),
+    "exponents": CSV.replace("3.5", "3.5e+00").encode(),
     "dates": CSV.replace("881250949", "1997-12-04 15:55:49").encode(),
 }
 

@@ -35,7 +35,7 @@ def measure(benchmark, device):
 
     def run(group, case, contender, call, floor_bytes):
         benchmark.group = f"{group} {case} ({timing.CALLS} calls)"
-        benchmark.pedantic(timing.run_round, (call, device), rounds=timing.ROUNDS, warmup_rounds=2)
+        benchmark.pedantic(timing.run_round, (call, device), rounds=timing.warm_up(call, device))
         if benchmark.disabled:
             return
         wall_us = benchmark.stats["median"] / timing.CALLS * 1e6

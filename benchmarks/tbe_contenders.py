@@ -10,26 +10,26 @@ import opspack
 
 
 class Opspack:
-    def __init__(self, workload, device, version="auto", optimizer="RowwiseAdagrad", **options):
+    def __init__(self, workload, device, version="auto", **options):
         self.module = workload.module(device, kernel=version, **options)
-        self.optimizer = getattr(opspack.optim, optimizer)(self.module.parameters(), lr=0.01)
+        self.optimizer = getattr(opspack.optim, workload.optimizer)(self.module.parameters(), lr=0.01)
 
-    def forward(self, batch, weights=None):
-        return self.module(batch.indices, batch.offsets, weights)
+    def forward(self, batch):
+        return self.module(batch.indices, batch.offsets, batch.weights)
 
-    def step(self, batch, grad, weights=None):
-        self.forward(batch, weights).backward(grad)
+    def step(self, batch, grad):
+        self.forward(batch).backward(grad)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
 
 class Fbgemm:
-    def __init__(self, workload, device, version="v1", optimizer="RowwiseAdagrad", location=None, **options):
+    def __init__(self, workload, device, version="v1", location=None, **options):
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
         location = tbe.EmbeddingLocation[location or ("DEVICE" if device == "cuda" else "HOST")]
         precision = tbe.SparseType.from_dtype(workload.dtype)
-        rule = {"SGD": "EXACT_SGD", "RowwiseAdagrad": "EXACT_ROWWISE_ADAGRAD", "Adam": "ADAM"}[optimizer]
+        rule = {"SGD": "EXACT_SGD", "RowwiseAdagrad": "EXACT_ROWWISE_ADAGRAD", "Adam": "ADAM"}[workload.optimizer]
         self.module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
             [(shape.rows, shape.dim, location, tbe.ComputeDevice[device.upper()]) for shape in workload.shapes],
             weights_precision=precision,
@@ -40,11 +40,11 @@ class Fbgemm:
             **options,
         )
 
-    def forward(self, batch, weights=None):
-        return self.module(batch.indices, batch.offsets, weights)
+    def forward(self, batch):
+        return self.module(batch.indices, batch.offsets, batch.weights)
 
-    def step(self, batch, grad, weights=None):
-        self.forward(batch, weights).backward(grad)
+    def step(self, batch, grad):
+        self.forward(batch).backward(grad)
 
 
 class Torch:

@@ -1,45 +1,52 @@
-"""Embedding forward and training step (with row-wise Adagrad) on the standard workloads."""
+"""Embedding forward and training step: on the standard workloads, on random ones, and from host memory."""
 
 import functools
-import gc
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 
 from benchmarks.tbe_contenders import Fbgemm, Opspack, Torch
-from benchmarks.workloads import WORKLOADS
+from benchmarks.timing import CALLS, ROUNDS
+from benchmarks.workloads import WORKLOADS, random_workload
 
 CONTENDERS = ["opspack", "opspack-v1", "opspack-v2", "fbgemm-v1", "fbgemm-v2", "torch"]
+RANDOM = {f"seed {seed}": random_workload(seed) for seed in range(30)}
+
+
+def workload_of(case, name, device):
+    workload = (WORKLOADS | RANDOM)[case].on(device)
+    if name.startswith("fbgemm"):  # Its users have to round widths up to a multiple of 4.
+        return replace(workload, shapes=[shape._replace(dim=shape.dim + -shape.dim % 4) for shape in workload.shapes])
+    return workload
 
 
 @functools.lru_cache(1)
 def batches(case, device):
-    """Four batches to rotate through, each with a gradient for its output."""
     torch.manual_seed(0)
-    workload = WORKLOADS[case].on(device)
-    drawn = [workload.draw(device) for _ in range(4)]
-    return [(b, torch.randn(workload.output_shape(b), dtype=workload.dtype, device=device)) for b in drawn]
+    return [workload_of(case, "", device).draw(device) for _ in range(4)]
 
 
 @functools.lru_cache(1)
 def build(case, name, device):
     library, *version = name.split("-")
-    return {"opspack": Opspack, "fbgemm": Fbgemm, "torch": Torch}[library](WORKLOADS[case].on(device), device, *version)
+    contender = {"opspack": Opspack, "fbgemm": Fbgemm, "torch": Torch}[library]
+    return contender(workload_of(case, name, device), device, *version)
 
 
-@pytest.mark.parametrize("what", ["forward", "step"])
-@pytest.mark.parametrize("name", CONTENDERS)
-@pytest.mark.parametrize("case", WORKLOADS)
-def test_tbe(request, measure, device, case, name, what):
-    workload = WORKLOADS[case].on(device)
+def gradient(workload, batch):
+    return torch.randn(workload.output_shape(batch), dtype=workload.dtype, device=batch.indices.device)
+
+
+def run_case(request, measure, device, group, case, name, what):
+    workload = workload_of(case, name, device)
     if name in ("opspack-v1", "opspack-v2", "fbgemm-v2") and (device == "cpu" or workload.pooling == "none"):
         pytest.skip("only the pooled CUDA forward has two versions")
     if name.startswith("fbgemm"):
         request.getfixturevalue("fbgemm")
     contender, drawn = build(case, name, device), batches(case, device)
-    gc.collect()  # The tables of the contender before.
-    rotation = itertools.cycle(drawn)
+    rotation = itertools.cycle([(batch, gradient(workload, batch)) for batch in drawn])
 
     def forward():
         with torch.no_grad():
@@ -48,6 +55,51 @@ def test_tbe(request, measure, device, case, name, what):
     def step():
         contender.step(*next(rotation))
 
-    floor = sum(workload.floor_bytes(batch, what == "step") for batch, _ in drawn) / len(drawn)
-    group = f"{'unpooled' if workload.pooling == 'none' else 'pooled'} {what}"
-    measure(group, case, name, step if what == "step" else forward, floor)
+    floor = sum(workload.floor_bytes(batch, what == "step") for batch in drawn) / len(drawn)
+    measure(f"{group} {what}", case, name, step if what == "step" else forward, floor)
+
+
+def runs(names):
+    """opspack's two versions differ in the forward alone."""
+    return [
+        (name, what) for name in names for what in ("forward", "step") if what == "forward" or "opspack-" not in name
+    ]
+
+
+@pytest.mark.parametrize(("name", "what"), runs(CONTENDERS))
+@pytest.mark.parametrize("case", WORKLOADS)
+def test_standard(request, measure, device, case, name, what):
+    run_case(request, measure, device, "unpooled" if WORKLOADS[case].pooling == "none" else "pooled", case, name, what)
+
+
+@pytest.mark.parametrize(("name", "what"), runs(CONTENDERS[:-1]))
+@pytest.mark.parametrize("case", RANDOM)
+def test_random(request, measure, device, case, name, what):
+    if device == "cpu":
+        pytest.skip("FBGEMM has no Adam on the CPU")
+    run_case(request, measure, device, "random", case, name, what)
+
+
+@functools.cache
+def fresh_batches():
+    torch.manual_seed(0)
+    return [WORKLOADS["zipf"].draw("cuda") for _ in range((ROUNDS + 3) * CALLS)]
+
+
+@pytest.mark.parametrize("name", ["opspack", "opspack-uncached", "fbgemm-uncached", "fbgemm-cached"])
+def test_host_resident(request, measure, device, name):
+    """No batch repeats. The cache holds a tenth of the rows, and fills during the warm-up."""
+    if device != "cuda":
+        pytest.skip("needs a CUDA device")
+    workload, cached = WORKLOADS["zipf"], "uncached" not in name
+    if name.startswith("opspack"):
+        cache_rows = sum(shape.rows for shape in workload.shapes) // 10 if cached else None
+        contender = Opspack(workload, device, location="host", cache_rows=cache_rows)
+    else:
+        request.getfixturevalue("fbgemm")
+        from fbgemm_gpu.split_embedding_configs import SparseType
+
+        options = {"cache_precision": SparseType.FP16, "cache_load_factor": 0.1, "uvm_host_mapped": True}
+        contender = Fbgemm(workload, device, location="MANAGED_CACHING" if cached else "MANAGED", **options)
+    remaining, grad = iter(fresh_batches()), gradient(workload, fresh_batches()[0])
+    measure("host-resident step", "zipf", name, lambda: contender.step(next(remaining), grad), 0)

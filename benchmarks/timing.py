@@ -31,6 +31,14 @@ def run_round(call, device):
         torch.cuda.synchronize()
 
 
+def warm_up(call, device):
+    """Runs two rounds, and returns how many to time: fewer if they are slow, and so steady."""
+    run_round(call, device)
+    start = time.perf_counter()
+    run_round(call, device)
+    return ROUNDS if time.perf_counter() - start < (0.25 if device == "cuda" else 1) else 3
+
+
 @functools.cache
 def copy_rate(device):
     """Bytes read plus bytes written by a large copy, per microsecond."""

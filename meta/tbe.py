@@ -49,7 +49,7 @@ def _check_count(what: str, count: int) -> None:
         raise ValueError(f"there are {count} {what}, over the limit of {MAX_LOOKUPS:,} at a time; split the batch")
 
 
-def _output_shape(
+def output_shape(
     layout: Layout, indices: Tensor, offsets: Tensor, weights: Tensor | None, device: torch.device
 ) -> tuple[int, int]:
     _expect("indices", indices, _INTEGERS, (None,), device)
@@ -84,7 +84,7 @@ def lookup(
     check_weight(weight, layout)
     if output_dtype not in FLOATS:
         raise TypeError(f"output_dtype must be one of {FLOATS}, got {output_dtype}")
-    shape = _output_shape(layout, indices, offsets, per_sample_weights, weight.device)
+    shape = output_shape(layout, indices, offsets, per_sample_weights, weight.device)
     return weight.new_empty(shape, dtype=output_dtype)
 
 
@@ -99,7 +99,7 @@ def table_grad(
 ) -> Tensor:
     layout, device = Layout.of(spec), output_grad.device
     _expect(
-        "output_grad", output_grad, FLOATS, _output_shape(layout, indices, offsets, per_sample_weights, device), device
+        "output_grad", output_grad, FLOATS, output_shape(layout, indices, offsets, per_sample_weights, device), device
     )
     return output_grad.new_empty(layout.numel, dtype=dtype)
 
@@ -108,7 +108,7 @@ def weights_grad(output_grad: Tensor, weight: Tensor, indices: Tensor, offsets: 
     layout, device = Layout.of(spec), weight.device
     check_weight(weight, layout)
     result = weight.new_empty(indices.shape[:1], dtype=torch.float32)
-    _expect("output_grad", output_grad, FLOATS, _output_shape(layout, indices, offsets, result, device), device)
+    _expect("output_grad", output_grad, FLOATS, output_shape(layout, indices, offsets, result, device), device)
     return result
 
 
@@ -121,7 +121,7 @@ def sort(
     indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None, spec: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     layout = Layout.of(spec)
-    _output_shape(layout, indices, offsets, per_sample_weights, indices.device)
+    output_shape(layout, indices, offsets, per_sample_weights, indices.device)
     scaled = per_sample_weights is not None or layout.pooling == "mean"
     return _empty_sorted(indices, indices.shape[0], scaled, len(layout.tables))
 

@@ -8,14 +8,14 @@ CUDA_KERNEL(tbe_forward_unpooled, LookupArgs, 128, 8) {
 
   const i64 first = thread / kWarp * a.split, position = first + lane_id();
   const int count = int(lesser(a.split, lookups.count - first)), dim = int(a.layout.width);
-  i64 source = -1;  // A lookup that is in no bag, is padding or is bad gives zeros.
+  u64 source = 0;  // A lookup that is in no bag, is padding or is bad gives zeros.
   if (lane_id() < count) {
     const i64 id = __ldg(lookups.ids + position);
     const i64 next = first_true<i64>(0, features + 1, [&](i64 f) { return lookups.offsets[f * lookups.batch] > position; });
     if (next > 0 && next <= features) {
       const Feature feature = a.layout.features[next - 1];
       const u32 row = lookups.row(id, u32(position), feature);
-      if (row != kNoRow) source = feature.start + i64(row) * dim;
+      if (row != kNoRow) source = reinterpret_cast<u64>(a.row_at(feature, a.place_of(feature, row)));
     }
   }
 
@@ -29,8 +29,8 @@ CUDA_KERNEL(tbe_forward_unpooled, LookupArgs, 128, 8) {
 #pragma unroll
         for (int k = 0; k < kDepth; ++k) {
           const int item = done + k * groups + group;
-          const i64 from = from_lane(source, item % kWarp);
-          pieces[k].template load<Access::kReadOnly>(a.weight + from, lane, item < count && from >= 0);
+          const WEIGHT* from = reinterpret_cast<const WEIGHT*>(from_lane(source, item % kWarp));
+          pieces[k].template load<Access::kReadOnly>(from, lane, item < count && from != nullptr);
         }
 #pragma unroll
         for (int k = 0; k < kDepth; ++k) {

@@ -14,16 +14,16 @@ struct Task {
 
   Range bag(i64 sample) const { return a.lookups.bag(first_bag + sample); }
   OUTPUT* output(i64 sample) const { return a.output + sample * a.layout.width + feature.column; }
+  INLINE const WEIGHT* address(u32 row) const { return a.row_at(feature, a.place_of(feature, row)); }
 
   // The row at `position`, or null. With `prefetching`, it also asks for a later one.
   INLINE const WEIGHT* row(u32 position, bool prefetching = true) const {
-    const WEIGHT* table = a.weight + feature.start;
     if (prefetching && position + ahead < end) {
       const u64 later = a.lookups.ids[position + ahead];
-      if (later < feature.rows) prefetch_row(table + later * feature.dim, feature.dim * sizeof(WEIGHT));
+      if (later < feature.rows) prefetch_row(address(later), feature.dim * sizeof(WEIGHT));
     }
     const u32 number = a.lookups.row(a.lookups.ids[position], position, feature);
-    return number == kNoRow ? nullptr : table + i64(number) * feature.dim;
+    return number == kNoRow ? nullptr : address(number);
   }
 };
 

@@ -15,13 +15,12 @@ constexpr int kDepth = DEPTH;  // Rows that a lane group has in flight.
 template <int V, class Visit>
 INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Lane<V>& lane, Range range, Visit visit) {
   const int group = 1 << group_bits(feature.dim), member = lane_id() & (group - 1);
-  const WEIGHT* table = a.weight + feature.start;
   const u32 longest = warp_max(range.size());
   for (u32 done = 0; done < longest; done += group * kDepth) {
     // Each lane fetches and checks kDepth ids; then the group works through them, lane by lane.
     const u32 mine = range.begin + done + member * kDepth;
     INDEX ids[kDepth];
-    u32 rows[kDepth];
+    u32 places[kDepth];
     float weights[kDepth];
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
@@ -30,8 +29,8 @@ INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Lane<
     }
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
-      rows[k] = a.lookups.row(ids[k], mine + k, feature);
-      if (WEIGHTED && rows[k] == kNoRow) weights[k] = 0.0f;
+      places[k] = a.place_of(feature, a.lookups.row(ids[k], mine + k, feature));
+      if (WEIGHTED && places[k] == kNoRow) weights[k] = 0.0f;
     }
     const int turns = lesser<u32>(group, ceil_div<u32>(longest - done, kDepth));
 #pragma unroll 1
@@ -39,8 +38,8 @@ INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Lane<
       Piece<WEIGHT, V> pieces[kDepth];
 #pragma unroll
       for (int k = 0; k < kDepth; ++k) {
-        const u32 row = __shfl_sync(kAllLanes, rows[k], turn, group);
-        pieces[k].template load<Access::kReadOnly>(table + u64(row) * u32(feature.dim), lane, row != kNoRow);
+        const u32 place = __shfl_sync(kAllLanes, places[k], turn, group);
+        pieces[k].template load<Access::kReadOnly>(a.row_at(feature, place), lane, place != kNoRow);
       }
 #pragma unroll
       for (int k = 0; k < kDepth; ++k) {

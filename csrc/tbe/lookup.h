@@ -2,7 +2,7 @@
 // Macros: WEIGHT, OUTPUT, INDEX and OFFSET (types); MEAN and WEIGHTED (0 or 1).
 #pragma once
 
-#include "tbe/layout.h"
+#include "tbe/cached.h"
 
 struct LookupArgs {
   Layout layout;
@@ -11,6 +11,25 @@ struct LookupArgs {
   OUTPUT* output;       // Written by the forward kernels. The gradient kernel reads the output's gradient here.
   float* weights_grad;  // For the gradient kernel; zeroed beforehand.
   i64 split;            // How finely the work is cut; each CUDA kernel says what it counts.
+#if CACHED
+  CachedRows<const WEIGHT> cache;
+#endif
+
+  // Where `row`, which may be kNoRow, is kept.
+  INLINE u32 place_of(const Feature& feature, u32 row) const {
+#if CACHED
+    const i32 slot = row == kNoRow ? -1 : cache.slots[layout.tables[feature.table].first_row + row];
+    if (slot >= 0) return kInCache | slot;
+#endif
+    return row;
+  }
+
+  INLINE const WEIGHT* row_at(const Feature& feature, u32 place) const {
+#if CACHED
+    if (place & kInCache) return cache.weight + u64(place ^ kInCache) * u32(cache.pitch);
+#endif
+    return weight + feature.start + u64(place) * u32(feature.dim);
+  }
 };
 
 // What the sum of a bag is multiplied by.

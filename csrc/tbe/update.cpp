@@ -22,7 +22,7 @@ struct Task {
 // Applies the rule to one row, whose summed gradient is `grad`.
 INLINE void update_row(const Update& u, const Step& step, const Table& table, u32 entry, const float* grad) {
   const u32 number = u.sorted.entries[entry].row;
-  const i64 start = table.start + i64(number) * table.dim;
+  const RowData data = u.data_of(table, number, entry);
   const auto for_each_vector = [&](auto body) __attribute__((always_inline)) {
     int column = 0;
     for (; column + kLanes <= table.dim; column += kLanes) body(column, kLanes);
@@ -30,24 +30,27 @@ INLINE void update_row(const Update& u, const Step& step, const Table& table, u3
   };
 
   typename R::Row row = {};
-  if constexpr (R::kRowState) {
-    Floats measured = {};
+  if constexpr (R::kMeasures > 0) {
+    Floats measures[R::kMeasures] = {};
     for_each_vector([&](int column, int lanes) __attribute__((always_inline)) {
-      const Floats w = R::kUpdates ? load(u.weight + start + column, lanes) : Floats{};
-      measured = R::combine(measured, R::measure(step, load(grad + column, lanes), w));
+      Floats w = R::kUpdates ? load(data.weight + column, lanes) : Floats{}, states[R::kStates + 1];
+      for (int s = 0; s < R::kStates; ++s) states[s] = load(data.states[s] + column, lanes);
+      R::measure(step, load(grad + column, lanes), w, states, measures);
     });
-    float total = kSame<R, NormMax> ? 0 : sum(measured);
-    for (int lane = 0; kSame<R, NormMax> && lane < kLanes; ++lane) total = R::combine(total, measured[lane]);
-    row = R::begin(step, total, table.dim, u.state_of(table, number, entry));
+    float totals[R::kMeasures], unused;
+    for (int m = 0; m < R::kMeasures; ++m) totals[m] = kSame<R, NormMax> ? 0 : sum(measures[m]);
+    for (int lane = 0; kSame<R, NormMax> && lane < kLanes; ++lane) *totals = R::combine(*totals, measures[0][lane]);
+    row = R::begin(step, totals, table.dim, R::kRowState ? *data.row_state : unused);
   }
   if (!R::kUpdates) return;
+  data.mark_changed();
   StochasticRounder<Floats, Words> round_at_random(step, table.first_row + number, lane_numbers());
   for_each_vector([&](int column, int lanes) __attribute__((always_inline)) {
-    Floats w = load(u.weight + start + column, lanes), states[R::kStates + 1];
-    for (int s = 0; s < R::kStates; ++s) states[s] = load(u.states[s] + start + column, lanes);
+    Floats w = load(data.weight + column, lanes), states[R::kStates + 1];
+    for (int s = 0; s < R::kStates; ++s) states[s] = load(data.states[s] + column, lanes);
     R::apply(step, row, load(grad + column, lanes), w, states);
-    store(u.weight + start + column, STOCHASTIC ? round_at_random(w) : w, lanes);
-    for (int s = 0; s < R::kStates; ++s) store(u.states[s] + start + column, states[s], lanes);
+    store(data.weight + column, STOCHASTIC ? round_at_random(w) : w, lanes);
+    for (int s = 0; s < R::kStates; ++s) store(data.states[s] + column, states[s], lanes);
   });
 }
 
@@ -63,10 +66,10 @@ void run_task(const Update& u, const Step step, const Task task, float* grad) {
     const u32 row = entries[entry].row;
     if (!POOLED) prefetch_row(gradient(entry), table.dim * sizeof(GRAD));
     if (!R::kUpdates || row == entries[entry - 1].row) return;
-    const i64 start = table.start + i64(row) * table.dim;
-    prefetch_row(u.weight + start, table.dim * sizeof(WEIGHT));
-    for (int s = 0; s < R::kStates; ++s) prefetch_row(u.states[s] + start, table.dim * sizeof(float));
-    if (R::kRowState) prefetch(&u.state_of(table, row, entry), 1);
+    const RowData data = u.data_of(table, row, entry);
+    prefetch_row(data.weight, table.dim * sizeof(WEIGHT));
+    for (int s = 0; s < R::kStates; ++s) prefetch_row(data.states[s], table.dim * sizeof(float));
+    if (R::kRowState) prefetch(data.row_state, 1);
   };
   // Sums one block of columns over the run that starts at `begin`, and returns the run's end.
   const auto sum_run = [&](u32 begin, int column, const auto zeros) __attribute__((always_inline)) {

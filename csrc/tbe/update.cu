@@ -8,7 +8,7 @@
 #include "tbe/update_row.cuh"
 
 #ifndef BLOCKS
-#define BLOCKS 16
+#define BLOCKS 12
 #endif
 #ifndef SHORT
 #define SHORT 16
@@ -17,7 +17,7 @@
 #define AHEAD 1
 #endif
 #ifndef CHUNK
-#define CHUNK 128
+#define CHUNK 64
 #endif
 constexpr int kThreads = 64, kPlanThreads = 256;
 constexpr u32 kChunk = CHUNK;              // Entries in a full chunk. Short of workspace, a wide table gets more.
@@ -137,12 +137,12 @@ struct ChunkUpdate {
 
   INLINE void prefetch_row(u32 row) const {
     const int group = 1 << group_bits(table.dim), member = lane_id() & (group - 1);
-    const i64 start = table.start + u64(row) * u32(table.dim) + member * kPerLane;
     if (member * kPerLane >= table.dim) return;
-    prefetch_to_l2(a.u.weight + start);
+    const RowData data = a.u.data_of(table, row, 0);
+    prefetch_to_l2(data.weight + member * kPerLane);
 #pragma unroll
-    for (int s = 0; s < RULE::kStates; ++s) prefetch_to_l2(a.u.states[s] + start);
-    if (RULE::kRowState && member == 0) prefetch_to_l2(&a.u.state_of(table, row, 0));
+    for (int s = 0; s < RULE::kStates; ++s) prefetch_to_l2(data.states[s] + member * kPerLane);
+    if (RULE::kRowState && member == 0) prefetch_to_l2(data.row_state);
   }
 
   // The runs [first, end) of the window that are short, a lane group each.

@@ -1,9 +1,22 @@
 // What the CPU and CUDA update kernels share: their arguments, and stochastic rounding.
-// Macros: WEIGHT and GRAD (types); RULE (of rules.h); POOLED, SCALED and STOCHASTIC (0 or 1).
+// Macros: WEIGHT and GRAD (types); RULE (of rules.h); POOLED, SCALED, STOCHASTIC and CACHED (0 or 1).
 #pragma once
 
+#include "tbe/cached.h"
 #include "tbe/rules.h"
 #include "tbe/sorted.h"
+
+// Where a row and its states are.
+struct RowData {
+  WEIGHT* weight;
+  float* states[2];
+  float* row_state;
+  u8* dirty;  // Null outside the cache.
+
+  INLINE void mark_changed() const {
+    if (CACHED && dirty != nullptr) *dirty = 1;
+  }
+};
 
 struct Update {
   Layout layout;
@@ -16,10 +29,20 @@ struct Update {
   float* row_state;
   const Settings* settings;
   Counters* counters;
+#if CACHED
+  CachedRows<WEIGHT> cache;
+#endif
 
-  // The row state of `row`, whose entries start at `entry`.
-  INLINE float& state_of(const Table& table, u32 row, u32 entry) const {
-    return row_state[RULE::kUpdates ? table.first_row + row : entry];
+  // `entry` is where the row's entries start.
+  INLINE RowData data_of(const Table& table, u32 row, u32 entry) const {
+#if CACHED
+    if (const i32 slot = cache.slots[table.first_row + row]; slot >= 0) {
+      const u64 at = u64(slot) * u32(cache.pitch);
+      return {cache.weight + at, {cache.states[0] + at, cache.states[1] + at}, cache.row_state + slot, cache.dirty + slot};
+    }
+#endif
+    const i64 at = table.start + u64(row) * u32(table.dim);
+    return {weight + at, {states[0] + at, states[1] + at}, row_state + (RULE::kUpdates ? table.first_row + row : entry)};
   }
 };
 

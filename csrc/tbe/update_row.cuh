@@ -75,17 +75,21 @@ INLINE void deliver(const Update& u, const Step& step, const Table& table, Targe
   using R = RULE;
   const int slices = WIDE ? slice_count(table.dim) : 1, group = 1 << group_bits(table.dim);
   const bool updates = target.active && target.partial == nullptr;
-  const i64 start = table.start + u64(target.row) * u32(table.dim);
-  float row_state = R::kRowState && R::kUpdates && updates ? u.state_of(table, target.row, target.entry) : 0.0f;
-  float measured = 0.0f;
+  const RowData data = u.data_of(table, target.row, target.entry);
+  const bool leads = updates && (lane_id() & (group - 1)) == 0;
+  float row_state = R::kRowState && R::kUpdates && updates ? *data.row_state : 0.0f;
+  float measures[R::kMeasures + 1] = {};
   typename R::Row row = {};
   const auto begin_row = [&] {
-    row = R::begin(step, warp_reduce(measured, 1, group, R::template combine<float>), table.dim, row_state);
-    if (updates && (lane_id() & (group - 1)) == 0) u.state_of(table, target.row, target.entry) = row_state;
+#pragma unroll
+    for (int m = 0; m < R::kMeasures; ++m) measures[m] = warp_reduce(measures[m], 1, group, R::template combine<float>);
+    row = R::begin(step, measures, table.dim, row_state);
+    if (R::kRowState && leads) *data.row_state = row_state;
   };
+  if (leads) data.mark_changed();
 
-  // A row state needs the whole row first. A row of several slices does not fit in registers, so it is summed twice.
-  const bool twice = R::kRowState && slices > 1 && target.partial == nullptr;
+  // Measures need the whole row first. A row of several slices does not fit in registers, so it is summed twice.
+  const bool twice = R::kMeasures > 0 && slices > 1 && target.partial == nullptr;
 #pragma unroll 1
   for (int round = twice ? 0 : 1; round < (twice && !R::kUpdates ? 1 : 2); ++round) {
 #pragma unroll 1
@@ -93,10 +97,10 @@ INLINE void deliver(const Update& u, const Step& step, const Table& table, Targe
       const Lane<V> lane(table.dim, slice);
       Piece<WEIGHT, V> weight;
       Piece<float, V> states[R::kStates + 1];
-      weight.template load<Access::ROW_ACCESS>(u.weight + start, lane, updates && R::kUpdates);
+      weight.template load<Access::ROW_ACCESS>(data.weight, lane, updates && R::kUpdates);
 #pragma unroll
       for (int s = 0; s < R::kStates; ++s) {
-        states[s].template load<Access::ROW_ACCESS>(u.states[s] + start, lane, updates && round == 1);
+        states[s].template load<Access::ROW_ACCESS>(data.states[s], lane, updates && (round == 1 || R::kMeasuresStates));
       }
       Values g = sum(lane);
       if (target.partial != nullptr) {
@@ -104,9 +108,17 @@ INLINE void deliver(const Update& u, const Step& step, const Table& table, Targe
         continue;
       }
       g.scale(step.factor);
-      if (R::kRowState && (round == 0 || !twice)) {
+      const auto states_at = [&](int e, float* own) {
 #pragma unroll
-        for (int e = 0; e < kPerLane; ++e) measured = R::combine(measured, R::measure(step, g.at[e], weight[e]));
+        for (int s = 0; s < R::kStates; ++s) own[s] = states[s][e];
+      };
+      if (R::kMeasures > 0 && (round == 0 || !twice)) {
+#pragma unroll
+        for (int e = 0; e < kPerLane; ++e) {
+          float own[R::kStates + 1];
+          states_at(e, own);
+          R::measure(step, g.at[e], weight[e], own, measures);
+        }
         if (slice == slices - 1) begin_row();
       }
       if constexpr (R::kUpdates) {
@@ -116,17 +128,16 @@ INLINE void deliver(const Update& u, const Step& step, const Table& table, Targe
 #pragma unroll
         for (int e = 0; e < kPerLane; ++e) {
           float own[R::kStates + 1];
-#pragma unroll
-          for (int s = 0; s < R::kStates; ++s) own[s] = states[s][e];
+          states_at(e, own);
           w.at[e] = weight[e];
           R::apply(step, row, g.at[e], w.at[e], own);
           if (STOCHASTIC) w.at[e] = round_at_random(w.at[e]);
 #pragma unroll
           for (int s = 0; s < R::kStates; ++s) next[s].at[e] = own[s];
         }
-        w.store<Access::ROW_ACCESS>(u.weight + start, lane);
+        w.store<Access::ROW_ACCESS>(data.weight, lane);
 #pragma unroll
-        for (int s = 0; s < R::kStates; ++s) next[s].template store<Access::ROW_ACCESS>(u.states[s] + start, lane);
+        for (int s = 0; s < R::kStates; ++s) next[s].template store<Access::ROW_ACCESS>(data.states[s], lane);
       }
     }
   }

@@ -55,7 +55,7 @@ void copy_range(const CopyArgs& a, i64 begin, i64 end, Owns owns) {
       if (owns(index)) report(a.faults, a.first_code + kBadIndex, position, index);
       continue;
     }
-    moves[size] = {a.dst.at(position, index, 0), a.src.at(position, index, 0)};
+    moves[size] = {a.dst.at(a.row_of(position), index, 0), a.src.at(a.row_of(position), index, 0)};
     size += owns(index);
     if (size == kBatch) copy_batch(a, moves, size), size = 0;
   }

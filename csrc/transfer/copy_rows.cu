@@ -23,7 +23,7 @@ CUDA_KERNEL(copy_rows, CopyArgs, 1024, 1) {
     i64 positions[kInFlight], units[kInFlight], indices[kInFlight];
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      positions[k] = position;
+      positions[k] = position < count ? a.row_of(position) : 0;
       units[k] = unit;
       indices[k] = position < count ? a.indices[position] : -1;
       position += position_step;

@@ -41,7 +41,10 @@ struct CopyArgs {
   i64 units;  // In a row.
   i64 unit_bytes;
   IndexList indices;
-  i64 limit;  // The rows of the indexed side.
+  const INDEX* positions;  // If not null, stands in for each position on a side that is not indexed.
+  i64 limit;               // The rows of the indexed side.
   Fault* faults;
   i64 first_code;
+
+  INLINE i64 row_of(i64 position) const { return positions ? positions[position] : position; }
 };

@@ -78,7 +78,7 @@ class RowOptimizer(torch.optim.Optimizer):
         if state.follow(parameter):
             self.state[parameter] = state.views()
         assert parameter.grad is not None
-        state.update(parameter, parameter.grad, group.settings(parameter.device), group["stochastic_rounding"])
+        state.update(parameter, parameter.grad, group)
 
     @torch._disable_dynamo  # A table's step is already two fused kernels, and tracing would specialise on the rate.
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -107,6 +107,11 @@ class RowOptimizer(torch.optim.Optimizer):
                 "in_backward=True has updated the tables, but something, such as DistributedDataParallel, gave them "
                 "another gradient after that; use in_backward=False, or keep the TableBatchedEmbedding out of DDP"
             )
+
+    def state_dict(self) -> dict[str, Any]:
+        for state in self._states.values():
+            state.release()
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies into the existing state, by table name, or raises and changes nothing.
@@ -137,6 +142,8 @@ class RowOptimizer(torch.optim.Optimizer):
                 # Distributed checkpoint leaves out the state of frozen parameters.
                 if parameter.requires_grad or key in state_dict["state"]:
                     copies += self._pair_up(parameter, key, state_dict["state"].get(key, {}))
+        for state in self._states.values():
+            state.release()
         with torch.no_grad():
             for view, value in copies:
                 view.copy_(value)

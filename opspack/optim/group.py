@@ -1,5 +1,6 @@
 """A parameter group that mirrors its hyperparameters on the device."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from opspack.tbe.ops import new_settings
 from opspack.tbe.rules import SETTINGS
 
-_OPTIONS = ("lr", "eps", "betas", "weight_decay", "decoupled_weight_decay")
+_OPTIONS = ("lr", "eps", "betas", "weight_decay", "decoupled_weight_decay", "momentum", "eta", "max_norm")
 
 
 class Group(dict[str, Any]):
@@ -41,7 +42,9 @@ class Group(dict[str, Any]):
         tensor, sent = self._mirrors[device]
         decay = self.get("weight_decay", 0.0)
         decays = (0.0, decay) if self.get("decoupled_weight_decay") else (decay, 0.0)
-        for i, value in enumerate((self["lr"], self.get("eps", 0.0), *self.get("betas", (0.0, 0.0)), *decays)):
+        betas = self.get("betas", (self.get("momentum", 0.0), 0.0))
+        limits = self.get("eta", 0.0), self.get("max_norm") or math.inf
+        for i, value in enumerate((self["lr"], self.get("eps", 0.0), *betas, *decays, *limits)):
             if isinstance(value, Tensor):  # It may have changed in place, unseen.
                 _refuse_frozen(value, device)
                 tensor[i].fill_(value.detach().reshape(()))
@@ -65,10 +68,13 @@ def _refuse_frozen(value: Tensor, device: torch.device) -> None:
 
 
 def check_options(options: dict[str, Any]) -> None:
-    for name in "lr", "eps", "weight_decay":
+    for name in "lr", "eps", "weight_decay", "momentum", "eta":
         value = options.get(name, 0.0)
         if not _is_number(value) or not value >= 0:
             raise ValueError(f"{name} must be one number, 0 or more, got {value!r}")
+    for name in "max_gradient", "max_norm":
+        if (value := options.get(name)) is not None and not (_is_number(value) and value > 0):
+            raise ValueError(f"{name} must be one number above 0, or None for no limit, got {value!r}")
     betas = options.get("betas", (0.0, 0.0))
     if not isinstance(betas, tuple | list) or len(betas) != 2 or not all(_is_number(b) and 0 <= b < 1 for b in betas):
         raise ValueError(f"betas must be two numbers, each at least 0 and less than 1, got {betas!r}")

@@ -1,17 +1,22 @@
 """The optimizer state of one parameter, and the update that advances it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from opspack.meta import tbe as meta
+from opspack.optim.group import Group
 from opspack.runtime.eager import unobserved
-from opspack.tbe import checkpoint, ops
+from opspack.tbe import cache, checkpoint, ops, residence
 from opspack.tbe.gradient import RowGradient
 from opspack.tbe.layout import Layout
 from opspack.tbe.module import SPEC_ATTRIBUTE, notify_observers
+from opspack.tbe.parts import Contents
 from opspack.tbe.records import Sorted
 from opspack.tbe.reference import update_rows
-from opspack.tbe.rules import RULES, Step
+from opspack.tbe.rules import RULES, Rule, Step
+from opspack.transfer.host_memory import wait_for
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -32,14 +37,26 @@ class State:
         rows = Layout.of(self.spec).total_rows if self.spec else len(_as_rows(parameter))
         shapes = [parameter.shape] * len(RULES[rule].element_states) + [(rows,)] * len(RULES[rule].row_states)
         dtype = torch.promote_types(parameter.dtype, torch.float32)
+        self.on_host: bool = getattr(parameter, residence.HOST_ATTRIBUTE, False)
+        zeros = residence.zeros if self.on_host else torch.zeros
         self.buffers = [
             torch.tensor([0, seed], device=parameter.device),
-            *(torch.zeros(shape, dtype=dtype, device=parameter.device) for shape in shapes),
+            *(zeros(shape, dtype=dtype, device=parameter.device) for shape in shapes),
         ]
+        self._cache = cache.find(parameter)  # Held, so that cached state outlives the module.
+        if self._cache:
+            per_element = 1 + len(RULES[rule].element_states)
+            self._cache.hold_states(self.buffers[1:per_element], self.buffers[per_element:])
 
-    def views(self) -> dict[str, Tensor]:
+    def __getstate__(self) -> dict[str, Any]:
+        if self._cache:
+            self._cache.flush()
+        return {**vars(self), "_cache": None, "on_host": False}  # `follow` takes the copy back to the host.
+
+    def views(self, for_kernels: bool = False) -> dict[str, Tensor]:
         """Live views of the buffers, as `Optimizer.state` and the state dict show them: by table name, for tables."""
         rule, (counters, *buffers) = RULES[self.rule], self.buffers
+        buffers = buffers if for_kernels else [residence.on_host(buffer) for buffer in buffers]
         views = {"step": counters[0]}
         named = zip(rule.element_states + rule.row_states, buffers, strict=True)
         if self.spec is None:
@@ -51,38 +68,61 @@ class State:
             views |= {checkpoint.key(table.name, name): view for table, view in zip(layout.tables, pieces, strict=True)}
         return views
 
+    def release(self) -> None:
+        """Lets the host read and write the state of tables in host memory."""
+        if self._cache:
+            self._cache.empty()
+        if self.on_host:
+            wait_for(self.buffers[0].device)
+
     def follow(self, parameter: Tensor) -> bool:
-        """Moves to the parameter's device, and tells whether it had to."""
-        if self.buffers[0].device == parameter.device:
+        """Moves to where the parameter is, and tells whether it had to."""
+        device, on_host = parameter.device, getattr(parameter, residence.HOST_ATTRIBUTE, False)
+        self._cache = cache.find(parameter)
+        if self.buffers[0].device == device and self.on_host == on_host:
             return False
-        self.buffers = [buffer.to(parameter.device) for buffer in self.buffers]
+        counters, *states = self.buffers
+        states = [residence.moved(state, state.dtype, device) if on_host else state.to(device) for state in states]
+        self.buffers, self.on_host = [counters.to(device), *states], on_host
         return True
 
-    def update(self, parameter: Tensor, grad: Tensor, settings: Tensor, stochastic: bool) -> None:
+    def update(self, parameter: Tensor, grad: Tensor, group: Group) -> None:
+        settings, limit = group.settings(parameter.device), group["max_gradient"]
+        rule = "RowwiseAdagradMaxNorm" if self.rule == "RowwiseAdagrad" and group["max_norm"] else self.rule
+        stochastic = group["stochastic_rounding"]
         if isinstance(grad, RowGradient) and grad._contents.dense is None and grad._contents.spec == self.spec:
-            if gradient := grad._contents.merged():
-                self._update_rows(self.spec, parameter, gradient, settings, stochastic)
+            contents = grad._contents
+            if limit is not None:
+                contents = Contents(self.spec, [part.clamped(limit) for part in contents.parts])
+            if gradient := contents.merged():
+                self._update_rows(self.spec, rule, parameter, gradient, settings, stochastic)
                 notify_observers(parameter, Sorted(*gradient[1:4]))
             return
         grad, step = grad.to_dense(), Step.next(settings, self.buffers[0])
+        grad = grad if limit is None else grad.clamp(-limit, limit)
         if self.spec is None:
-            self._update_dense(step, parameter, grad)
+            self._update_dense(RULES[rule], step, parameter, grad)
         else:
-            self._update_tables(step, Layout.of(self.spec), parameter, grad, stochastic)
+            self.release()
+            self._update_tables(RULES[rule], step, Layout.of(self.spec), parameter, grad, stochastic)
             notify_observers(parameter, None)
 
     def _update_rows(
-        self, spec: str, weight: Tensor, gradient: list[Tensor], settings: Tensor, stochastic: bool
+        self, spec: str, rule: str, weight: Tensor, gradient: list[Tensor], settings: Tensor, stochastic: bool
     ) -> None:
-        if not unobserved(weight, gradient[0]) or gradient[0].device != weight.device:
-            ops.update_(weight, self.buffers, gradient, settings, spec, self.rule, stochastic)
-            return
-        meta.check_weight(weight, Layout.of(spec))  # The rest is our own making.
-        ops.run_update(weight, self.buffers, gradient, settings, spec, self.rule, stochastic)
-        torch.autograd.graph.increment_version(weight)
+        if self._cache:
+            self._cache.follow_outside_writes()
+        if unobserved(weight, gradient[0]) and gradient[0].device == weight.device:
+            meta.check_weight(weight, Layout.of(spec))  # The rest is our own making.
+            ops.run_update(weight, self.buffers, gradient, settings, spec, rule, stochastic)
+            torch.autograd.graph.increment_version(weight)
+        else:
+            ops.update_(weight, self.buffers, gradient, settings, spec, rule, stochastic)
+        if self._cache:
+            self._cache.note_update()
 
-    def _update_dense(self, step: Step, parameter: Tensor, grad: Tensor) -> None:
-        rule, dtype = RULES[self.rule], torch.promote_types(parameter.dtype, torch.float32)
+    def _update_dense(self, rule: Rule, step: Step, parameter: Tensor, grad: Tensor) -> None:
+        dtype = torch.promote_types(parameter.dtype, torch.float32)
         states = self.buffers[1:]
         per_element = len(rule.element_states)
         w = _as_rows(parameter).to(dtype)
@@ -90,9 +130,11 @@ class State:
         if w.data_ptr() != parameter.data_ptr():
             parameter.copy_(w.view(parameter.shape))
 
-    def _update_tables(self, step: Step, layout: Layout, weight: Tensor, grad: Tensor, stochastic: bool) -> None:
+    def _update_tables(
+        self, rule: Rule, step: Step, layout: Layout, weight: Tensor, grad: Tensor, stochastic: bool
+    ) -> None:
         """A dense gradient does not say which rows were looked up, so those with any gradient count as such."""
-        rule, views = RULES[self.rule], self.views()
+        views = self.views(for_kernels=True)
         for number, table in enumerate(layout.tables):
             stored, g = layout.view(weight, number), layout.view(grad, number)
             rows = (g != 0).any(1).nonzero()[:, 0]

@@ -112,13 +112,14 @@ def update_fields(layout: Layout, gradient: Gradient, target: Target) -> tuple[i
     )
 
 
-def update_macros(layout: Layout, gradient: Gradient, target: Target) -> dict[str, Define]:
+def update_macros(layout: Layout, gradient: Gradient, target: Target, cached: bool) -> dict[str, Define]:
     weight_dtype = (gradient.output_grad if target.weight is None else target.weight).dtype
     return {
         "WEIGHT": weight_dtype,
         "GRAD": gradient.output_grad.dtype,
         "RULE": target.rule,
         "POOLED": layout.pooled,
+        "CACHED": cached,
         "SCALED": gradient.lookups.scales.numel() > 0,
         "STOCHASTIC": target.stochastic and weight_dtype != torch.float32,
     }

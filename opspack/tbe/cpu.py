@@ -6,25 +6,38 @@ from torch import Tensor
 from opspack.runtime import cpu
 from opspack.runtime.dispatch import address
 from opspack.tbe import arguments
+from opspack.tbe.cache import RowCache
 from opspack.tbe.layout import Layout
 from opspack.tbe.records import Gradient, Lookups, Sorted, Target
 
 
 def _read_rows(
-    name: str, layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, grad: Tensor | None
+    name: str,
+    layout: Layout,
+    lookups: Lookups,
+    weight: Tensor,
+    output: Tensor,
+    grad: Tensor | None,
+    cache: RowCache | None,
 ) -> None:
     macros = arguments.lookup_macros(layout, lookups)
-    kernel = cpu.kernel("tbe/lookup.cpp", name, WEIGHT=weight.dtype, OUTPUT=output.dtype, **macros)
+    kernel = cpu.kernel(
+        "tbe/lookup.cpp", name, WEIGHT=weight.dtype, OUTPUT=output.dtype, CACHED=cache is not None, **macros
+    )
     fields = arguments.lookup_fields(layout, lookups, reporting=grad is None)
-    kernel(*fields, weight.data_ptr(), output.data_ptr(), address(grad), 0)
+    kernel(*fields, weight.data_ptr(), output.data_ptr(), address(grad), 0, *(cache.fields() if cache else ()))
 
 
-def forward(layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str) -> None:
-    _read_rows("tbe_forward" if layout.pooled else "tbe_forward_unpooled", layout, lookups, weight, output, None)
+def forward(
+    layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: RowCache | None
+) -> None:
+    _read_rows("tbe_forward" if layout.pooled else "tbe_forward_unpooled", layout, lookups, weight, output, None, cache)
 
 
-def weights_grad(layout: Layout, lookups: Lookups, weight: Tensor, output_grad: Tensor, result: Tensor) -> None:
-    _read_rows("tbe_weights_grad", layout, lookups, weight, output_grad, result)
+def weights_grad(
+    layout: Layout, lookups: Lookups, weight: Tensor, output_grad: Tensor, result: Tensor, cache: RowCache | None
+) -> None:
+    _read_rows("tbe_weights_grad", layout, lookups, weight, output_grad, result, cache)
 
 
 def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
@@ -38,6 +51,8 @@ def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> N
     cpu.kernel("tbe/merge.cpp", "tbe_merge")(*arguments.merge_fields(first, second, source_shift, merged))
 
 
-def update(layout: Layout, gradient: Gradient, target: Target) -> None:
-    kernel = cpu.kernel("tbe/update.cpp", "tbe_update", **arguments.update_macros(layout, gradient, target))
-    kernel(*arguments.update_fields(layout, gradient, target))
+def update(layout: Layout, gradient: Gradient, target: Target, cache: RowCache | None) -> None:
+    kernel = cpu.kernel(
+        "tbe/update.cpp", "tbe_update", **arguments.update_macros(layout, gradient, target, cache is not None)
+    )
+    kernel(*arguments.update_fields(layout, gradient, target), *(cache.fields() if cache else ()))

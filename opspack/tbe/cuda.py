@@ -10,6 +10,7 @@ from torch import Tensor
 from opspack.runtime import cuda
 from opspack.runtime.dispatch import address
 from opspack.tbe import arguments
+from opspack.tbe.cache import RowCache
 from opspack.tbe.layout import Layout
 from opspack.tbe.records import Gradient, Lookups, Sorted, Target
 
@@ -17,7 +18,7 @@ from opspack.tbe.records import Gradient, Lookups, Sorted, Target
 _SLICE = 256
 _V2_THREADS = 256
 _SORT_THREADS, _SORT_TILE, _SORT_DIGIT_BITS = 256, 4096, 10
-_UPDATE_WARPS, _UPDATE_CHUNK = 2, 128
+_UPDATE_WARPS, _UPDATE_CHUNK = 2, 64
 
 _UPDATE_WANTED_CHUNKS = 8192  # Not scaled by the GPU's size, so that the order of sums is the same on every model.
 _V2_STEPS = 64
@@ -71,7 +72,7 @@ def _workspace(device: torch.device, *sizes: int) -> tuple[Tensor, list[int]]:
 
 def choose_version(layout: Layout, batch: int, lookups: int) -> str:
     """The forward kernel that `kernel="auto"` takes."""
-    return "v1"
+    return "v1" if lookups <= 2 * batch * len(layout.feature_dims) and _shape(layout).widest <= _SLICE else "v2"
 
 
 def _read_rows(
@@ -81,6 +82,7 @@ def _read_rows(
     lookups: Lookups,
     weight: Tensor,
     output: Tensor,
+    cache: RowCache | None,
     grad: Tensor | None = None,
 ) -> None:
     shape = _shape(layout)
@@ -91,12 +93,22 @@ def _read_rows(
         WEIGHT=weight.dtype,
         OUTPUT=output.dtype,
         VECTORS=_vectors(shape.row_vectors, weight.element_size(), weight.data_ptr()),
+        CACHED=cache is not None,
         OUTPUT_VECTOR=shape.output_vector,
         **arguments.lookup_macros(layout, lookups),
     )
     blocks, threads, split = grid
     fields = arguments.lookup_fields(layout, lookups, reporting=grad is None)
-    kernel(blocks, threads, *fields, weight.data_ptr(), output.data_ptr(), address(grad), split)
+    kernel(
+        blocks,
+        threads,
+        *fields,
+        weight.data_ptr(),
+        output.data_ptr(),
+        address(grad),
+        split,
+        *(cache.fields() if cache else ()),
+    )
 
 
 def _grid_by_bag(layout: Layout, batch: int) -> tuple[int, int, int]:
@@ -104,7 +116,9 @@ def _grid_by_bag(layout: Layout, batch: int) -> tuple[int, int, int]:
     return _ceil_div(tiles * _shape(layout).lanes, arguments.V1_WARPS), 32 * arguments.V1_WARPS, tiles
 
 
-def forward(layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str) -> None:
+def forward(
+    layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: RowCache | None
+) -> None:
     shape = _shape(layout)
     count, bags = lookups.indices.shape[0], lookups.offsets.shape[0] - 1
     batch = arguments.batch_size(layout, lookups.offsets)
@@ -113,18 +127,22 @@ def forward(layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, ve
         # A warp takes 32 rows, or fewer if they are wide or too few to fill the GPU.
         rows = max(1, min(32, 8192 // layout.width, count // (16 * multiprocessors)), 32 // shape.lanes_per_lookup)
         blocks = max(_ceil_div(count, 4 * int(rows)), min(_ceil_div(bags, 128), multiprocessors))
-        _read_rows("forward_unpooled", (blocks, 128, int(rows)), layout, lookups, weight, output)
+        _read_rows("forward_unpooled", (blocks, 128, int(rows)), layout, lookups, weight, output, cache)
     elif (choose_version(layout, batch, count) if version == "auto" else version) == "v1":
-        _read_rows("forward_v1", _grid_by_bag(layout, batch), layout, lookups, weight, output)
+        _read_rows("forward_v1", _grid_by_bag(layout, batch), layout, lookups, weight, output, cache)
     elif batch:
         # A lane group gets _V2_STEPS lookups or bags, or as few as 4 until the GPU is full.
         steps = int((count + bags) * shape.lanes_per_lookup) // _V2_THREADS
         blocks = max(1, steps // _V2_STEPS, min(steps // 4, 1024 // _V2_THREADS * multiprocessors))
-        _read_rows("forward_v2", (blocks + shape.slices, _V2_THREADS, blocks), layout, lookups, weight, output)
+        _read_rows("forward_v2", (blocks + shape.slices, _V2_THREADS, blocks), layout, lookups, weight, output, cache)
 
 
-def weights_grad(layout: Layout, lookups: Lookups, weight: Tensor, output_grad: Tensor, result: Tensor) -> None:
-    _read_rows("weights_grad", _grid_by_bag(layout, len(output_grad)), layout, lookups, weight, output_grad, result)
+def weights_grad(
+    layout: Layout, lookups: Lookups, weight: Tensor, output_grad: Tensor, result: Tensor, cache: RowCache | None
+) -> None:
+    _read_rows(
+        "weights_grad", _grid_by_bag(layout, len(output_grad)), layout, lookups, weight, output_grad, cache, result
+    )
 
 
 def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
@@ -158,7 +176,7 @@ def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> N
     kernel(blocks, 256, *arguments.merge_fields(first, second, source_shift, merged))
 
 
-def update(layout: Layout, gradient: Gradient, target: Target) -> None:
+def update(layout: Layout, gradient: Gradient, target: Target, cache: RowCache | None) -> None:
     shape, grad = _shape(layout), gradient.output_grad
     device, count, tables = grad.device, gradient.lookups.entries.shape[0], len(layout.tables)
     # The vector width sets the order of sums, so it must not depend on where the gradient happens to lie.
@@ -174,7 +192,7 @@ def update(layout: Layout, gradient: Gradient, target: Target) -> None:
         "VECTORS": _vectors(shape.grad_vectors, element_size, addresses),
         "WIDE": shape.widest > _SLICE,
         "PLACE": "u32" if grad.shape[0] * grad.stride(0) + layout.width < 2**32 else "u64",
-        **arguments.update_macros(layout, gradient, target),
+        **arguments.update_macros(layout, gradient, target, cache is not None),
     }
     plan = cuda.kernel(device, "tbe/update.cu", "tbe_update_plan", **macros)
     run = cuda.kernel(device, "tbe/update.cu", "tbe_update", **macros)
@@ -186,6 +204,7 @@ def update(layout: Layout, gradient: Gradient, target: Target) -> None:
     room = min(2 * shape.widest * chunks, ample)
     floats = room + 2 * shape.table_dims + 8 * tables
     _held, regions = _workspace(device, 64, 16 * (tables + 1), 4 * chunks, 4 * floats)
-    fields = *arguments.update_fields(layout, gradient, target), *regions, chunks, _UPDATE_WANTED_CHUNKS, room
+    shared = *arguments.update_fields(layout, gradient, target), *(cache.fields() if cache else ())
+    fields = *shared, *regions, chunks, _UPDATE_WANTED_CHUNKS, room
     plan(1 + min(_ceil_div(chunks, 1024), 128), 256, *fields)
     run(_ceil_div(chunks, _UPDATE_WARPS), 32 * _UPDATE_WARPS, *fields)

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from opspack.meta import tbe as meta
 from opspack.runtime.eager import unobserved
-from opspack.tbe import checkpoint, direct, ops
+from opspack.tbe import checkpoint, direct, ops, residence
+from opspack.tbe.cache import CacheStats, RowCache
 from opspack.tbe.conversion import describe_bags
 from opspack.tbe.gradient import Token
 from opspack.tbe.layout import FLOATS, Layout, Table, make_spec
-from opspack.tbe.records import Sorted
+from opspack.tbe.records import Lookups, Sorted
+from opspack.transfer import host_memory
 
 SPEC_ATTRIBUTE = "_opspack_spec"
 """Set on the weight, since an optimizer gets only that and must know the tables in it."""
@@ -41,7 +44,9 @@ class TableBatchedEmbedding(nn.Module):
             nothing and trains nothing. An id of -1 is padding.
         dtype: of the tables: fp32, fp16 or bf16. Sums are in fp32.
         output_dtype: of the output. By default that of the tables.
-        device: of the tables.
+        device: where lookups and updates run.
+        location: `"device"`, or `"host"` to keep the tables and their optimizer state in page-locked host memory.
+        cache_rows: with `location="host"`, how many recently used rows the device keeps. Results do not depend on it.
     """
 
     _version = checkpoint.FORMAT_VERSION
@@ -56,6 +61,9 @@ class TableBatchedEmbedding(nn.Module):
         dtype: torch.dtype = torch.float32,
         output_dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
+        *,
+        location: str = "device",
+        cache_rows: int | None = None,
     ) -> None:
         super().__init__()
         self._spec = make_spec(tables, feature_table_map, pooling=pooling, kernel=kernel, bounds=bounds)
@@ -63,7 +71,8 @@ class TableBatchedEmbedding(nn.Module):
             if value not in FLOATS:
                 raise TypeError(f"{name} must be torch.float32, torch.float16 or torch.bfloat16, got {value!r}")
         self.output_dtype = output_dtype
-        self.weight = nn.Parameter(torch.empty(self._layout.numel, dtype=dtype, device=device))
+        self._cache_rows, self._on_host = residence.check_options(location, cache_rows), location == "host"
+        self.weight = nn.Parameter(self._allocate(torch.empty(0, dtype=dtype, device=device)))
         self._adopt_weight()
         self.reset_parameters()
 
@@ -105,8 +114,36 @@ class TableBatchedEmbedding(nn.Module):
         return lookup(weight, indices, offsets, per_sample_weights, token, self._spec, dtype)
 
     def table(self, name: str) -> Tensor:
-        """A live `[rows, dim]` view of one table. It is detached, so it may be written to."""
-        return self._layout.view(self.weight.detach(), self._layout.number(name))
+        """A live `[rows, dim]` view of one table. It is detached, so it may be written to.
+
+        With `location="host"` it is a CPU tensor, which is current until the next lookup or update.
+        """
+        number = self._layout.number(name)
+        return self._layout.view(self._settled_weight(), number)
+
+    @torch._disable_dynamo
+    def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
+        """Brings the rows of a later batch into the cache, if there is one, on the current stream.
+
+        On a side stream it overlaps with the rest of the model. This module's own kernels wait for it.
+        """
+        meta.output_shape(self._layout, indices, offsets, None, self.weight.device)
+        if self._cache:
+            with self._cache.turn():
+                self._cache.admit(Lookups.of(indices, offsets, None), prefetching=True)
+
+    def flush(self) -> None:
+        """Waits until host memory has every update, of tables and optimizer state. The cache keeps its rows."""
+        if self._cache:
+            self._cache.flush()
+        elif self._on_host:
+            host_memory.wait_for(self.weight.device)
+
+    def cache_stats(self) -> dict[str, int]:
+        """Counts so far: lookups whose row was cached as their forward began (`"hits"`) or was not (`"misses"`), and
+        rows that were evicted (`"evictions"`). All are 0 without a cache. It waits for the device.
+        """
+        return (self._cache.stats() if self._cache else CacheStats(0, 0, 0))._asdict()
 
     @property
     def tables(self) -> checkpoint.Tables:
@@ -115,6 +152,7 @@ class TableBatchedEmbedding(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draws each table uniformly from within 1 / sqrt(rows) of zero, as DLRM does."""
+        residence.release(self.weight)
         self._layout.clear_gaps(self.weight.detach())
         for table in self._layout.split(self.weight.detach()):
             table.uniform_(-(len(table) ** -0.5), len(table) ** -0.5)
@@ -124,38 +162,65 @@ class TableBatchedEmbedding(nn.Module):
         layout = self._layout
         shown = [f"{table.name}: {table.rows} x {table.dim}" for table in layout.tables[:4]]
         more = [f"and {len(layout.tables) - 4} more"] if len(layout.tables) > 4 else []
-        return f"[{', '.join(shown + more)}], features={len(layout.feature_tables)}, pooling={layout.pooling!r}"
+        place = f", location='host', cache_rows={self._cache_rows}" if self._on_host else ""
+        return f"[{', '.join(shown + more)}], features={len(layout.feature_tables)}, pooling={layout.pooling!r}{place}"
 
     @property
     def _layout(self) -> Layout:
         return Layout.of(self._spec)
 
+    def _allocate(self, like: Tensor) -> Tensor:
+        shape = (self._layout.numel,)
+        return residence.zeros(shape, like.dtype, like.device) if self._on_host else like.new_empty(shape)
+
+    def _settled_weight(self) -> Tensor:
+        """The weight, detached, where it is stored and with every update in it."""
+        if not self._on_host:
+            return self.weight.detach()
+        residence.release(self.weight)
+        return residence.on_host(self.weight)
+
     def _adopt_weight(self) -> None:
         """Sets up what a copy or a conversion of the weight loses."""
         weight = self.weight
         setattr(weight, SPEC_ATTRIBUTE, self._spec)
+        setattr(weight, residence.HOST_ATTRIBUTE, self._on_host)
         # GradScaler refuses fp16 gradients. A RowGradient only carries the label, so this costs no memory.
         weight.grad_dtype = torch.float32 if weight.dtype == torch.float16 else weight.dtype
         self._token = Token(torch.empty(0, device=weight.device))
+        self._cache: RowCache | None = None  # Frees the old one first.
+        if self._cache_rows and not weight.is_meta:
+            self._cache = RowCache(self._layout, weight, self._cache_rows)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TableBatchedEmbedding":
+        if self._on_host:
+            # `fn` itself would put the tables in device memory, so it only shows where they are to be used.
+            like = fn(self.weight.new_empty(0))
+            if (like.dtype, like.device) == (self.weight.dtype, self.weight.device):
+                return self
+            residence.release(self.weight)
+            moved = residence.moved(self.weight, like.dtype, like.device)
         grad, self.weight.grad = self.weight.grad, None
         try:
-            return super()._apply(fn, recurse)
+            return super()._apply((lambda t: moved if t is self.weight else fn(t)) if self._on_host else fn, recurse)
         finally:
             self._adopt_weight()
             if grad is not None:
                 self.weight.grad = grad.to(self.weight.device, self.weight.grad_dtype)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_token"}
+        self.flush()
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_token", "_cache")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if self._on_host:
+            self.weight.data = residence.moved(self.weight, self.weight.dtype, self.weight.device)
         self._adopt_weight()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        tables = self._layout.split(self.weight if keep_vars else self.weight.detach())
+        settled = self._settled_weight()
+        tables = self._layout.split(self.weight if keep_vars else settled)
         for table, view in zip(self._layout.tables, tables, strict=True):
             destination[prefix + checkpoint.key(table.name)] = view
 
@@ -180,18 +245,20 @@ class TableBatchedEmbedding(nn.Module):
         error_msgs += found.errors
         if found.errors or not found.tables:
             return
-        if local_metadata.get("assign_to_params_buffers"):
+        # Tables in host memory keep their device, of which a checkpoint's CPU tensors say nothing.
+        if local_metadata.get("assign_to_params_buffers") and (self.weight.is_meta or not self._on_host):
             # The tables share one buffer, so `assign=True` takes the checkpoint's device and dtype, and then copies.
             like = next(iter(found.tables.values()))
             if self.weight.is_meta and found.missing:
                 error_msgs.append(f"assign=True on the meta device needs every table, but {found.missing} are missing")
                 return
-            flat = like.new_empty(layout.numel) if self.weight.is_meta else self.weight.detach().to(like)
+            flat = self._allocate(like) if self.weight.is_meta else self.weight.detach().to(like)
             self.weight = nn.Parameter(flat, self.weight.requires_grad)
             self._adopt_weight()
-        layout.clear_gaps(self.weight.detach())
+        flat = self._settled_weight()
+        layout.clear_gaps(flat)
         for name, values in found.tables.items():
-            self.table(name).copy_(values.detach())
+            layout.view(flat, layout.number(name)).copy_(values.detach())
         notify_observers(self.weight, None)
 
 

@@ -3,6 +3,7 @@
 A `gradient` argument lists the output's gradient, the three results of `tbe_sort` and, optionally, a factor.
 """
 
+import contextlib
 import os
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from opspack.meta import tbe as meta
 from opspack.runtime.dispatch import Backends
-from opspack.tbe import cpu, cuda, reference
+from opspack.tbe import cache, cpu, cuda, reference
 from opspack.tbe.layout import Layout
 from opspack.tbe.records import Gradient, Lookups, Sorted, Target
 from opspack.tbe.rules import NORM_RULES, RULES, SETTINGS
@@ -55,8 +56,11 @@ def run_lookup(
 ) -> Tensor:
     """Looks up and pools. The gradient of `weight` is a `RowGradient` if `token` is a `Token`, and else dense."""
     output = meta.lookup(weight, indices, offsets, per_sample_weights, token, spec, output_dtype)
-    layout = Layout.of(spec)
-    _forward(weight.device, layout, Lookups.of(indices, offsets, per_sample_weights), weight, output, _version(layout))
+    layout, lookups = Layout.of(spec), Lookups.of(indices, offsets, per_sample_weights)
+    with cache.using(weight) as rows:
+        if rows:
+            rows.admit(lookups)
+        _forward(weight.device, layout, lookups, weight, output, _version(layout), rows)
     return output
 
 
@@ -84,7 +88,8 @@ def weights_grad(output_grad: Tensor, weight: Tensor, indices: Tensor, offsets: 
     """The gradient of the per-sample weights, in fp32."""
     result = meta.weights_grad(output_grad, weight, indices, offsets, spec).zero_()
     lookups = Lookups.of(indices, offsets, None)
-    _weights_grad(weight.device, Layout.of(spec), lookups, weight, output_grad.contiguous(), result)
+    with cache.using(weight) as rows:
+        _weights_grad(weight.device, Layout.of(spec), lookups, weight, output_grad.contiguous(), result, rows)
     return result
 
 
@@ -114,7 +119,7 @@ def norm(gradient: list[Tensor], spec: str, order: float) -> Tensor:
     result = meta.norm(gradient, spec, order)
     measures = result.new_zeros(len(gradient[1]) + 1)
     target = Target(NORM_RULES[order], None, [], measures, None, None, False)
-    _update(result.device, Layout.of(spec), _gradient(gradient), target)
+    _update(result.device, Layout.of(spec), _gradient(gradient), target, None)
     return measures.max() if order == torch.inf else measures.sum() ** (1 / order)
 
 
@@ -146,7 +151,11 @@ def run_update(
     row_state = state[-1] if RULES[rule].row_states else None
     element_states = state[1 : 1 + len(RULES[rule].element_states)]
     target = Target(rule, weight, element_states, row_state, settings, state[0], stochastic)
-    _update(weight.device, Layout.of(spec), _gradient(gradient), target)
+    rows = cache.find(weight)
+    if rows:
+        rows.hold_states(element_states, state[1 + len(element_states) :])
+    with rows.in_order() if rows else contextlib.nullcontext():
+        _update(weight.device, Layout.of(spec), _gradient(gradient), target, rows)
 
 
 def add_gradient(dense: Tensor, gradient: list[Tensor], spec: str) -> None:

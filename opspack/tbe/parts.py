@@ -37,6 +37,11 @@ class Part:
         """Scaling waits for the update kernel, because the output's gradient may be shared with other nodes."""
         return replace(self, factor=factor if self.factor is None else self.factor * factor)
 
+    def clamped(self, limit: float) -> "Part":
+        grad = self.tensors()[0]
+        grad = grad if self.factor is None else grad.float() * self.factor
+        return Part.of([grad.clamp(-limit, limit), *self.lookups])
+
     def folded(self) -> list[Tensor]:
         """The sorted lookups, with the factor in their scales."""
         entries, scales, segments = self.lookups
@@ -58,8 +63,11 @@ class Contents:
         if len(self.parts) > 1:
             layout = Layout.of(self.spec)
             output_grad = torch.cat([part.tensors()[0] for part in self.parts])
-            lookups = _merge(self.parts, len(layout.feature_tables) if layout.pooled else 1)
-            self.parts = [Part.of([output_grad, *lookups])]
+            # A factor that all parts share, such as a loss scale, stays one number.
+            factor = self.parts[0].factor if all(part.factor is self.parts[0].factor for part in self.parts) else None
+            parts = self.parts if factor is None else [replace(part, factor=None) for part in self.parts]
+            lookups = _merge(parts, len(layout.feature_tables) if layout.pooled else 1)
+            self.parts = [replace(Part.of([output_grad, *lookups]), factor=factor)]
         return self.parts[0].tensors() if self.parts else None
 
 

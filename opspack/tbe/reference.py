@@ -9,6 +9,7 @@ from torch import Tensor
 from opspack.runtime.faults import report
 from opspack.tbe import faults
 from opspack.tbe.arguments import batch_size
+from opspack.tbe.cache import RowCache
 from opspack.tbe.layout import Layout
 from opspack.tbe.records import Gradient, Lookups, Sorted, Target
 from opspack.tbe.rules import RULES, Rule, Step
@@ -51,6 +52,11 @@ def _features(layout: Layout, lookups: Lookups, reporting: bool = False) -> Iter
         yield _Feature(number, table, columns, positions[good], ids[good], samples, factors)
 
 
+def _bypass(cache: RowCache | None) -> None:
+    if cache is not None:
+        cache.empty()
+
+
 def _scales(lookups: Lookups, feature: _Feature) -> Tensor:
     return feature.factors if lookups.weights is None else feature.factors * lookups.weights[feature.positions]
 
@@ -64,7 +70,10 @@ def _sum_by(index: Tensor, values: Tensor, count: int) -> Tensor:
     return sums.float()
 
 
-def forward(layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str) -> None:
+def forward(
+    layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: RowCache | None
+) -> None:
+    _bypass(cache)
     tables = layout.split(weight.detach())
     output.zero_()
     for feature in _features(layout, lookups, reporting=True):
@@ -76,7 +85,10 @@ def forward(layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, ve
             output[feature.positions] = rows.to(output.dtype)
 
 
-def weights_grad(layout: Layout, lookups: Lookups, weight: Tensor, output_grad: Tensor, result: Tensor) -> None:
+def weights_grad(
+    layout: Layout, lookups: Lookups, weight: Tensor, output_grad: Tensor, result: Tensor, cache: RowCache | None
+) -> None:
+    _bypass(cache)
     tables = layout.split(weight.detach())
     for feature in _features(layout, lookups):
         products = tables[feature.table][feature.rows].float() * output_grad[feature.samples, feature.columns].float()
@@ -148,11 +160,13 @@ def update_rows(
         state[rows] = values
 
 
-def update(layout: Layout, gradient: Gradient, target: Target) -> None:
+def update(layout: Layout, gradient: Gradient, target: Target, cache: RowCache | None) -> None:
+    _bypass(cache)
     grad, features = gradient.output_grad, len(layout.feature_tables) if layout.pooled else 1
     columns = torch.tensor(layout.columns, device=grad.device)
     step = None if target.settings is None or target.counters is None else Step.next(target.settings, target.counters)
-    views = [layout.split(flat.detach()) for flat in (target.weight, *target.element_states) if flat is not None]
+    # Like the kernels, this leaves the version counters to its caller.
+    views = [layout.split(flat.data) for flat in (target.weight, *target.element_states) if flat is not None]
     if step is not None and target.row_state is not None:
         views.append(layout.split_rows(target.row_state))
     for table, start, entries, scales in _tables_of(gradient.lookups):

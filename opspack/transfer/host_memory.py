@@ -122,6 +122,46 @@ def page_lock(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor
 
 
+def owns(tensor: Tensor) -> bool:
+    """Whether `tensor` came from `allocate`."""
+    return tensor.is_cpu and tensor.data_ptr() in _mappings
+
+
+class _Export:
+    """Offers page-locked memory to torch as an array on the GPU. The storage made from it keeps it alive."""
+
+    def __init__(self, host: Tensor, device: torch.device) -> None:
+        self.host = host
+        data = address_on(device, host), False
+        self.__cuda_array_interface__ = {"shape": (host.nbytes,), "typestr": "|u1", "data": data, "version": 2}
+
+
+_exports: weakref.WeakValueDictionary[int, _Export] = weakref.WeakValueDictionary()
+
+
+def device_view(host: Tensor, device: torch.device) -> Tensor:
+    """A tensor on `device` that shares the memory of `host`, which is contiguous and page-locked."""
+    if device.type != "cuda":
+        return host
+    address = address_on(device, host)
+    export = _exports.get(address) or _exports.setdefault(address, _Export(host, device))
+    flat = torch.as_tensor(export, device=device)
+    if flat.data_ptr() != address:
+        raise RuntimeError(f"torch cannot map host memory that was locked for another GPU to {device}; build it there")
+    return flat.view(host.dtype).view(host.shape).detach()
+
+
+def host_view(tensor: Tensor) -> Tensor:
+    """The inverse of `device_view`. Any other tensor comes back detached."""
+    export = _exports.get(tensor.data_ptr()) if _exports and type(tensor) in (Tensor, torch.nn.Parameter) else None
+    return tensor.detach() if export is None else export.host
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 @functools.cache
 def _shares_addresses(device: torch.device) -> bool:
     api = driver.api()

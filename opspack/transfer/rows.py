@@ -59,6 +59,7 @@ class _Copy:
     count: Tensor | None
     sms: int
     last_wins: bool
+    positions: Tensor | None
 
     @property
     def limit(self) -> int:
@@ -80,6 +81,7 @@ def _launches(copy: _Copy, layout: RowLayout, indices: Tensor) -> Iterator[tuple
             *(src + src_offset, copy.src.stride(0) * item, layout.units.src, kind.indexes_src),
             *(layout.units.size, layout.unit_bytes),
             *_index_fields(indices, copy.count),
+            dispatch.address(copy.positions),
             *(copy.limit, faults.slot(copy.device), kind.first_code),
         )
 
@@ -147,8 +149,9 @@ def _reference(copy: _Copy) -> None:
         targets, order = indices[positions].sort(stable=True)
         positions = positions[order[targets.diff(append=targets.new_full((1,), -1)) != 0]]
     dst, src = _as_integers(copy.dst), _as_integers(copy.src)
-    dst_rows = indices[positions] if kind.indexes_dst else positions
-    src_rows = indices[positions] if kind.indexes_src else positions
+    others = positions if copy.positions is None else copy.positions[positions]
+    dst_rows = indices[positions] if kind.indexes_dst else others
+    src_rows = indices[positions] if kind.indexes_src else others
     dst[dst_rows.to(dst.device)] = src[src_rows.to(src.device)].to(dst.device)
     if len(bad):
         faults.report(kind.first_code + _BAD_INDEX, int(bad[0]), int(indices[bad[0]]))
@@ -184,10 +187,12 @@ def copy_rows(
     count: Tensor | None = None,
     sms: int = ALL_SMS,
     last_wins: bool = False,
+    positions: Tensor | None = None,
 ) -> None:
     """Copies a row for each non-negative index below `count`. The shapes and dtypes must have been checked.
 
-    `last_wins` settles duplicate targets on CUDA, where they race otherwise.
+    `last_wins` settles duplicate targets on CUDA, where they race otherwise. `positions`, contiguous and like the
+    indices, gives each one's row on the side that they do not address, in place of its position. It is not checked.
     """
     device = kernel_device(dst, indices, src, count)
     check_reachable(device, dst=dst, indices=indices, values=src, count=count)
@@ -198,4 +203,4 @@ def copy_rows(
     src = _readable(src, device, dst, stay_on_host=True)
     indices = _readable(indices, device, dst)
     count = None if count is None else _readable(count, device, dst)
-    _backends(device, _Copy(kind, device, dst, src, indices, count, sms, last_wins))
+    _backends(device, _Copy(kind, device, dst, src, indices, count, sms, last_wins, positions))

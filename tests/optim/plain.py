@@ -5,8 +5,17 @@ import torch
 from tests.tbe import plain
 
 
-def advance(name, w, g, state, t, lr, eps=None, weight_decay=0.0, decoupled_weight_decay=False, betas=(0.9, 0.999)):
+def norms(rows):
+    return (rows**2).sum(1, keepdim=True).sqrt()
+
+
+def advance(name, w, g, state, t, lr, eps=None, weight_decay=0.0, decoupled_weight_decay=False, **options):
     """New weights and states for rows `w` with gradient `g` at step `t`. States per row are columns."""
+    betas = options.get("betas", (0.9, 0.999))
+    if name == "LARS":
+        rate = lr * options["eta"] * norms(w) / (norms(g) + weight_decay * norms(w))
+        velocity = options["momentum"] * state["momentum_buffer"] + rate * (g + weight_decay * w)
+        return w - velocity, {"momentum_buffer": velocity}
     if name == "SGD":
         return w - lr * (g + weight_decay * w), {}
     if name == "Adagrad":
@@ -17,12 +26,16 @@ def advance(name, w, g, state, t, lr, eps=None, weight_decay=0.0, decoupled_weig
         h = g if decoupled_weight_decay else g + weight_decay * w
         total = state["sum"] + (h**2).mean(1, keepdim=True)
         shrunk = w * (1 - lr * weight_decay) if decoupled_weight_decay else w
-        return shrunk - lr * h / (total.sqrt() + (eps or 1e-8)), {"sum": total}
-    squares = g**2 if name == "Adam" else (g**2).mean(1, keepdim=True)
+        w = shrunk - lr * h / (total.sqrt() + (eps or 1e-8))
+        return w.renorm(2, 0, options.get("max_norm", 1e9)), {"sum": total}
+    squares = g**2 if name in ("Adam", "LAMB") else (g**2).mean(1, keepdim=True)
     m = betas[0] * state["exp_avg"] + (1 - betas[0]) * g
     v = betas[1] * state["exp_avg_sq"] + (1 - betas[1]) * squares
     direction = m / (1 - betas[0] ** t) / ((v / (1 - betas[1] ** t)).sqrt() + (eps or 1e-8))
-    return w - lr * (direction + weight_decay * w), {"exp_avg": m, "exp_avg_sq": v}
+    direction = direction + weight_decay * w
+    if name.endswith("LAMB"):
+        direction = direction * norms(w) / norms(direction)
+    return w - lr * direction, {"exp_avg": m, "exp_avg_sq": v}
 
 
 def zero_state(name, w):
@@ -33,7 +46,8 @@ def zero_state(name, w):
         "RowwiseAdagrad": {"sum": by_row},
         "Adam": {"exp_avg": by_element, "exp_avg_sq": by_element.clone()},
         "PartialRowwiseAdam": {"exp_avg": by_element, "exp_avg_sq": by_row},
-    }[name]
+        "LARS": {"momentum_buffer": by_element},
+    }[name.replace("LAMB", "Adam")]
 
 
 class Twin:

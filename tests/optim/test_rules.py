@@ -16,6 +16,10 @@ RULES = [
     ("RowwiseAdagrad", {"weight_decay": 0.1, "eps": 0.1, "decoupled_weight_decay": True}),
     ("Adam", {"weight_decay": 0.1, "eps": 0.1, "betas": (0.8, 0.9)}),
     ("PartialRowwiseAdam", {"weight_decay": 0.1, "eps": 0.1}),
+    ("RowwiseAdagrad", {"weight_decay": 0.1, "eps": 0.1, "max_norm": 2.0}),
+    ("LAMB", {"weight_decay": 0.1, "eps": 0.1}),
+    ("PartialRowwiseLAMB", {"weight_decay": 0.1, "eps": 0.1}),
+    ("LARS", {"weight_decay": 0.1, "momentum": 0.8, "eta": 0.5}),
 ]
 MIXED = [(7, 1), (300, 6), (50, 4), (2000, 128), (9, 260), (1, 24)]
 
@@ -45,6 +49,33 @@ def test_tables_follow_the_formula(backend, name, options):
 def test_hot_rows_of_any_width(backend, dim):
     module = plain.build([(3, dim), (1, dim)], backend)
     train(module, "RowwiseAdagrad", {"eps": 0.1}, [plain.draw([3, 1], 2 + 12_000 // (dim + 20), 30, backend)])
+
+
+@pytest.mark.parametrize("name", ["LAMB", "PartialRowwiseLAMB", "LARS"])
+def test_rows_of_zeros_start_to_move(backend, name):
+    module = plain.build(MIXED, backend)
+    module.weight.detach().zero_()
+    optimizer = getattr(opspack.optim, name)(module.parameters(), lr=0.1)
+    module(*plain.draw([1] * len(MIXED), 2, 0, backend, [[1, 0]] * len(MIXED))).sum().backward()
+    optimizer.step()
+    step = 1e-4 if name == "LARS" else 0.1
+    for table in module.tables:
+        torch.testing.assert_close(module.table(table.name)[0].cpu(), torch.full((table.dim,), -step))
+
+
+def test_max_gradient_clamps_each_unscaled_output_gradient(device):
+    module = plain.build([(5, 8)], device)
+    optimizer, twin = opspack.optim.SGD(module.parameters(), lr=0.1, max_gradient=0.5), Twin(module, "SGD", lr=0.1)
+    scaler = torch.amp.GradScaler(device)
+    for _ in range(2):
+        batch, grad = plain.draw([5], 9, 4, device), torch.randn(9, 8, device=device)
+        scaler.scale((module(*batch) * grad).sum()).backward()
+        twin(*batch).backward(grad.double().clamp(-0.5, 0.5))
+    scaler.unscale_(optimizer)
+    torch.nn.utils.clip_grad_norm_(module.parameters(), 1e6)
+    scaler.step(optimizer)
+    twin.step()
+    twin.check()
 
 
 def test_weighted_mean(backend):

@@ -116,7 +116,7 @@ def test_opcheck(device):
     weight = module.weight.detach()
     lookups = list(ops.tbe_sort(indices, offsets, weights, spec))
     state = [torch.zeros(2, dtype=torch.int64, device=device), torch.zeros(sum(ROWS), device=device)]
-    settings = torch.full((6,), 0.1, dtype=torch.float64, device=device)
+    settings = torch.full((8,), 0.1, dtype=torch.float64, device=device)
     trained = module.weight, indices, offsets, weights.clone().requires_grad_()
     for op, *arguments in [
         (ops.tbe_lookup, *trained, None, spec, torch.float32),

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not emulator.has_nvrtc(), reason="needs NVRTC")
         (75, torch.bfloat16, [4, 3], "Adam"),
         (80, torch.float32, [128, 512], "Adagrad"),
         (90, torch.float16, [8, 12, 264], "RowwiseAdagrad"),
-        (120, torch.bfloat16, [64], "PartialRowwiseAdam"),
+        (120, torch.bfloat16, [64], "PartialRowwiseLAMB"),
     ],
 )
 def test_kernels_compile(monkeypatch, architecture, dtype, dims, optimizer):
@@ -31,7 +31,8 @@ def test_kernels_compile(monkeypatch, architecture, dtype, dims, optimizer):
 
     emulator.install(monkeypatch)
     monkeypatch.setattr(cuda, "kernel", compile_only)
-    for options, batch in ({"kernel": "v1"}, 4), ({"kernel": "v2"}, 30_000), ({"pooling": "none"}, 4):
+    cached = {"location": "host", "cache_rows": 10} if architecture == 90 else {}
+    for options, batch in ({"kernel": "v1", **cached}, 4), ({"kernel": "v2"}, 30_000), ({"pooling": "none"}, 4):
         pooled = "pooling" not in options
         module = plain.build([(5000, dim if pooled else dims[0]) for dim in dims], dtype=dtype, **options)
         indices, offsets = plain.draw([5000] * len(dims), batch, 2)
@@ -40,7 +41,8 @@ def test_kernels_compile(monkeypatch, architecture, dtype, dims, optimizer):
             module(indices, offsets, weights).sum().backward()
         if batch == 4 and pooled:
             getattr(opspack.optim, optimizer)(module.parameters()).step()
-    assert built == {
+    assert ("tbe_cache_replace" in built) == bool(cached)
+    assert built >= {
         *("tbe_forward_v1", "tbe_forward_v2", "tbe_forward_unpooled", "tbe_weights_grad", "tbe_merge"),
         *("tbe_sort_small", "tbe_sort_keys", "tbe_sort_count", "tbe_sort_move", "tbe_update_plan", "tbe_update"),
     }

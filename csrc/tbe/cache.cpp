@@ -1,0 +1,22 @@
+// CPU entry point of cache.h, on one thread: with no GPU the cache gains nothing, and runs so that programs are portable.
+#include <cstring>
+
+#include "common/cpu.h"
+
+INLINE u64 fetch_add(u64* counter, u64 amount) { return (*counter += amount) - amount; }
+INLINE bool swap_if(i32* value, i32 expected, i32 wanted) { return *value == expected && (*value = wanted, true); }
+
+#include "tbe/cache.h"
+
+CPU_KERNEL(tbe_cache_admit, CacheArgs) {
+  const u32 now = a.now();
+  Tally tally;
+  for (i64 position = 0; position < a.lookups.count; ++position) touch(a, position, now, tally);
+  if (a.counting) a.counters->hits += tally.hits, a.counters->misses += tally.misses;
+  if (a.wanted() > 0) {
+    for (i64 slot = 0; slot < a.capacity; ++slot) ++a.round->ages[age_of(a.stamps[slot], now)];
+    const Cutoff cutoff = Cutoff::of(a);
+    for (i64 slot = 0; slot < a.capacity; ++slot) a.counters->evictions += replace(a, slot, now, cutoff);
+  }
+  settle(a, 0, 1);
+}

@@ -1,0 +1,215 @@
+"""The row cache of tables that live in host memory.
+
+The cache is not part of any graph. The ops find it by the weight's address, and the weight's value is the host's copy
+overlaid with the cache. Kernels look each row up in it as they run, so no result depends on what it holds.
+"""
+
+import contextlib
+import math
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opspack.runtime import cpu, cuda
+from opspack.runtime.dispatch import Backends, address
+from opspack.tbe import arguments
+from opspack.tbe.layout import Layout
+from opspack.tbe.records import Lookups
+from opspack.transfer import host_memory, rows
+
+_THREADS = 256  # `kAges` of cache.h.
+_ROUND_WORDS = 3 + _THREADS // 2  # `Round`, in int64.
+
+_caches: weakref.WeakValueDictionary[int, "RowCache"] = weakref.WeakValueDictionary()
+
+
+class CacheStats(NamedTuple):
+    """Lookups whose row was cached as their forward began, those whose row was not, and rows that were evicted."""
+
+    hits: int
+    misses: int
+    evictions: int
+
+
+class _Plane(NamedTuple):
+    """The weight or one optimizer state: flat on the host, and a row for each slot in the cache."""
+
+    host: Tensor
+    cached: Tensor
+
+
+def find(weight: Tensor) -> "RowCache | None":
+    if not _caches or type(weight) not in (Tensor, torch.nn.Parameter):
+        return None
+    return _caches.get(weight.data_ptr())
+
+
+def using(weight: Tensor) -> contextlib.AbstractContextManager["RowCache | None"]:
+    """The weight's cache, if it has one, for the kernels that are queued inside the block."""
+    cache = find(weight)
+    return contextlib.nullcontext() if cache is None else cache.turn()
+
+
+class RowCache:
+    def __init__(self, layout: Layout, weight: Tensor, capacity: int) -> None:
+        self._layout, self._device = layout, weight.device
+        self._capacity = capacity = min(capacity, layout.total_rows)
+        self._dims = sorted({table.dim for table in layout.tables})
+        self._pitch = self._dims[-1] + -self._dims[-1] % 8  # So that every slot is aligned for any vector.
+        self._slots = weight.new_full((layout.total_rows,), -1, dtype=torch.int32)
+        self._owners = weight.new_full((capacity,), -1, dtype=torch.int64)
+        self._stamps = weight.new_zeros(capacity, dtype=torch.int32)
+        self._dirty = weight.new_zeros(capacity, dtype=torch.bool)
+        self._counters = weight.new_zeros(4, dtype=torch.int64)
+        tables = [layout.first_rows, layout.starts, [table.dim for table in layout.tables]]
+        self._tables = torch.tensor(tables, device=self._device)
+        self._weight = _Plane(weight.data, weight.new_empty(capacity, self._pitch))
+        self._element_states: list[_Plane] = []
+        self._row_states: list[_Plane] = []
+        self._last: tuple[torch.cuda.Stream, torch.cuda.Event, bool] | None = None
+        self._may_be_dirty = False
+        self._watched = weight.detach(), host_memory.host_view(weight)  # Unlike `.data`, these see others' writes.
+        self._version = self._current_version()
+        _caches[weight.data_ptr()] = self
+
+    def fields(self) -> tuple[int, ...]:
+        """`CachedRows` of `cached.h`."""
+        states = [*(plane.cached for plane in self._element_states), None, None][:2]
+        row_state = self._row_states[0].cached if self._row_states else None
+        return *map(address, (self._slots, self._dirty, self._weight.cached, *states, row_state)), self._pitch
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator["RowCache"]:
+        self.follow_outside_writes()
+        with self.in_order():
+            yield self
+
+    def hold_states(self, element_states: Sequence[Tensor], row_states: Sequence[Tensor]) -> None:
+        """Keeps an optimizer's states beside the weights, in place of any other's."""
+        held = [plane.host.data_ptr() for plane in self._element_states + self._row_states]
+        if held == [state.data_ptr() for state in (*element_states, *row_states)]:
+            return
+        self.empty()
+        self._element_states = self._row_states = []  # Frees their memory first.
+        self._element_states = [_Plane(s, s.new_empty(self._capacity, self._pitch)) for s in element_states]
+        self._row_states = [_Plane(s, s.new_empty(self._capacity)) for s in row_states]
+
+    def note_update(self) -> None:
+        """An update kernel was queued, and the weight's version has risen for it."""
+        self._may_be_dirty, self._version = True, self._current_version()
+
+    def admit(self, lookups: Lookups, prefetching: bool = False) -> None:
+        """Brings a batch's rows in, as far as they fit. A prefetch leaves most of the GPU to other streams."""
+        room = min(lookups.indices.shape[0], self._capacity)
+        if room == 0:
+            return
+        round_, moves = self._owners.new_zeros(_ROUND_WORDS), self._owners.new_empty(3, room)
+        slots, incoming, outgoing = moves.unbind()
+        fields = (
+            *arguments.lookup_fields(self._layout, lookups, reporting=False),
+            *map(address, (self._slots, self._owners, self._stamps, self._dirty)),
+            self._capacity,
+            *map(address, (self._counters, round_, slots, incoming, outgoing)),
+            *(room, not prefetching),
+        )
+        _plan(self._device, lookups, self._capacity, fields)
+        sms, count = rows.DEFAULT_PIPELINE_SMS if prefetching else rows.ALL_SMS, round_[:1]
+        for host, indices, cached in self._copies(outgoing):
+            rows.copy_rows(rows.PUT, host, indices, cached, count, sms, positions=slots)
+        for host, indices, cached in self._copies(incoming):
+            rows.copy_rows(rows.SELECT, cached, indices, host, count, sms, positions=slots)
+
+    def flush(self) -> None:
+        """Writes changed rows back, and waits until the host has them."""
+        with self.in_order():
+            for host, indices, cached in self._copies(torch.where(self._dirty, self._owners, -1)):
+                rows.copy_rows(rows.PUT, host, indices, cached)
+            self._dirty.zero_()
+        self._may_be_dirty = False
+        host_memory.wait_for(self._device)
+
+    def empty(self) -> None:
+        """Flushes, and forgets every row, so that the host's copy may be written to."""
+        self.flush()
+        with self.in_order():
+            self._slots.fill_(-1)
+            self._owners.fill_(-1)
+            self._stamps.zero_()
+
+    def stats(self) -> CacheStats:
+        with self.in_order():
+            return CacheStats(*self._counters[1:].tolist())
+
+    def _current_version(self) -> int:
+        return sum(tensor._version for tensor in self._watched if not tensor.is_inference())
+
+    def follow_outside_writes(self) -> None:
+        """Drops rows that a write to the weight, as by a stock optimizer, has made stale."""
+        if self._current_version() == self._version:
+            return
+        if self._may_be_dirty:
+            warnings.warn(
+                "the weight of a cached TableBatchedEmbedding was written to while the cache held newer rows, which "
+                "overwrite that change; write through a fresh table(name), which empties the cache first",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self.empty()
+        self._version = self._current_version()
+
+    @contextlib.contextmanager
+    def in_order(self) -> Iterator[None]:
+        """Work on the cache runs in the order it was queued in, whatever its streams. Other work overlaps with it."""
+        if self._device.type != "cuda":
+            yield
+            return
+        stream, capturing = torch.cuda.current_stream(self._device), torch.cuda.is_current_stream_capturing()
+        # A graph can neither wait for work outside it nor be waited for. Its capture begins with a synchronise.
+        if self._last is not None and self._last[0] != stream and self._last[2] == capturing:
+            stream.wait_event(self._last[1])
+        try:
+            yield
+        finally:
+            self._last = stream, stream.record_event(), capturing
+
+    def _copies(self, global_rows: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For each masked copy that moves `global_rows`: the host's rows, the indices into them, and the cache's."""
+        for host, cached in self._row_states:
+            yield host, global_rows, cached
+        planes = [self._weight, *self._element_states]
+        if len(self._dims) == 1:  # The tables lie back to back.
+            for host, cached in planes:
+                yield host.view(-1, self._dims[0]), global_rows, cached[:, : self._dims[0]]
+            return
+        tables = (torch.searchsorted(self._tables[0], global_rows, right=True) - 1).clamp_(min=0)
+        first_rows, starts, dims = self._tables[:, tables]
+        elements = starts + (global_rows - first_rows) * dims
+        for dim in self._dims:
+            # A row of this width starts at a multiple of `step`, so it is one of these overlapping windows.
+            step = math.gcd(dim, 64)
+            indices = torch.where((dims == dim) & (global_rows >= 0), elements // step, -1)
+            for host, cached in planes:
+                yield host.unfold(0, dim, step), indices, cached[:, :dim]
+
+
+def _plan_on_cuda(lookups: Lookups, capacity: int, fields: tuple[int, ...]) -> None:
+    device, count = lookups.indices.device, lookups.indices.shape[0]
+    macros = {"INDEX": lookups.indices.dtype, "OFFSET": lookups.offsets.dtype}
+    for step, items in ("touch", count), ("ages", capacity), ("replace", capacity), ("settle", min(count, capacity)):
+        blocks = min(-(-items // _THREADS), 8 * cuda.multiprocessors(device))
+        cuda.kernel(device, "tbe/cache.cu", f"tbe_cache_{step}", **macros)(blocks, _THREADS, *fields)
+
+
+def _plan_on_cpu(lookups: Lookups, capacity: int, fields: tuple[int, ...]) -> None:
+    cpu.kernel("tbe/cache.cpp", "tbe_cache_admit", INDEX=lookups.indices.dtype, OFFSET=lookups.offsets.dtype)(*fields)
+
+
+def _admit_nothing(lookups: Lookups, capacity: int, fields: tuple[int, ...]) -> None:
+    """The reference reads and writes the host's rows directly."""
+
+
+_plan = Backends(_plan_on_cuda, _plan_on_cpu, _admit_nothing)

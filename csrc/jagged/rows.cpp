@@ -1,0 +1,72 @@
+// See rows.h. Here N is 1.
+#include <cstring>
+
+#include "jagged/rows.h"
+#include "jagged/walk.h"
+#if COMPUTES
+#include "jagged/numbers.h"
+#endif
+
+static void fill(const Args& a, T* out, i64 size) {
+  const i64 bytes = size * sizeof(T);
+  if ((a.fill[0] | a.fill[1]) == 0) {
+    std::memset(out, 0, bytes);
+    return;
+  }
+  u8* target = reinterpret_cast<u8*>(out);
+  for (i64 at = 0; at + 16 <= bytes; at += 16) std::memcpy(target + at, a.fill, 16);
+  std::memcpy(target + bytes / 16 * 16, a.fill, bytes % 16);
+}
+
+#if COMPUTES
+template <class Map>
+static void sum_repeats(const Args& a, const Map& map, T* out, Run run) {
+  if constexpr (kSame<Map, Unpick>) {
+    constexpr i64 kBlock = 2048;
+    const i64 position = run.source - map.from[run.pick], size = run.count * a.width;
+    for (i64 start = 0; start < size; start += kBlock) {
+      const i64 end = lesser(size, start + kBlock);
+      Vector sums[kBlock / kCount];
+      for_vectors(end - start, [&](i64 at, int) { sums[at / kCount] = Vector{}; });
+      for (i64 pick = run.pick; pick >= 0; pick = map.nexts[pick]) {
+        const Run part = run_within(map.from.span(pick), position);
+        if (part.source < 0) continue;
+        const T* values = a.values + part.source * a.width + start;
+        for_vectors(greater(lesser(end, part.count * a.width) - start, 0ll),
+                    [&](i64 at, int count) { sums[at / kCount] += read(values + at, count); });
+      }
+      for_vectors(end - start, [&](i64 at, int count) { write(out + start + at, sums[at / kCount], count); });
+    }
+  }
+}
+
+static void compute(const Args a, i64 row, Run run) {
+  const i64 target = row * a.width, source = run.source * a.width, size = run.count * a.width;
+  T* out = a.out + target;
+  if (run.source < 0) {
+    for_vectors(size, [&](i64 at, int n) { write(out + at, read(out + at, n) + read(a.addend + target + at, n), n); });
+    return;
+  }
+  for_vectors(size, [&](i64 at, int count) {
+    Vector x = read(a.values + source + at, count);
+    if (OTHER) x += read(a.other + source + at, count);
+    if (FACTOR) x *= read(a.factor + (kSame<MAP, Pad> ? source : target) + at, count);
+    if (ADDEND) x += read(a.addend + target + at, count);
+    write(out + at, x, count);
+  });
+}
+#endif
+
+CPU_KERNEL(move_rows, Args) {
+  const i64 grain = greater(a.tile / greater(a.width, 1ll), 1ll);
+  walk(a.map, a.fault, a.width ? a.rows : 0, grain, threads, [&](i64 row, Run run) {
+    T* out = a.out + row * a.width;
+    const i64 size = run.count * a.width;
+    if (run.source < 0) fill(a, out, size);
+#if COMPUTES
+    if (run.pick >= 0) return sum_repeats(a, a.map, out, run);
+    if (ADDEND || (kComputes && run.source >= 0)) return compute(a, row, run);
+#endif
+    if (run.source >= 0) std::memcpy(out, source_row(a, a.map, run.source), size * sizeof(T));
+  });
+}

@@ -1,0 +1,13 @@
+// See sources.h.
+#include "jagged/sources.h"
+#include "jagged/walk.cuh"
+
+CUDA_KERNEL(write_sources, Args, kThreads, 6) {
+  __shared__ i64 sources[kMaxRows];
+  check_share(a.map, a.fault);
+  const i64 first = blockIdx.x * a.tile;
+  if (first >= a.rows) return;
+  const int rows = lesser(a.tile, a.rows - first);
+  walk(a.map, first, rows, sources, nullptr);
+  for (int i = threadIdx.x; i < rows; i += kThreads) a.out[first + i] = sources[i] < 0 ? a.missing : sources[i];
+}

@@ -1,0 +1,62 @@
+// Resolves a block's output rows through a map.
+#pragma once
+
+#include "common/cuda.cuh"
+#include "jagged/maps.h"
+
+constexpr int kThreads = 256;
+constexpr int kMaxRows = 2050;  // In a tile: the launcher's _TILE_ROWS, and a part of a row at each end.
+
+// Checks this block's share of the offsets.
+template <class Map>
+INLINE void check_share(const Map& map, Fault* fault) {
+  map.check(fault, i64(blockIdx.x) * kThreads + threadIdx.x, i64(gridDim.x) * kThreads);
+}
+
+// Fills `sources`, in shared memory, with the source of each of `rows` rows from `first`; and `picks`, unless it is
+// null, with their `Run::pick`. The whole block calls it, once.
+template <class Map>
+INLINE void walk(const Map& map, i64 first, int rows, i64* sources, i64* picks) {
+  i64 low, high;  // The segments of the first and the last row.
+  if constexpr (Map::kRegular) {
+    low = find_segment(map, first, 0, 0), high = find_segment(map, first + rows - 1, 0, 0);
+  } else {
+    __shared__ i64 ends[2];
+    if (warp_id() < 2) {
+      const i64 row = first + warp_id() * (rows - 1);
+      const i64 segment = warp_first_true(0, map.segments(), [&](i64 s) { return map.bound(s + 1) > row; });
+      if (lane_id() == 0) ends[warp_id()] = segment;
+    }
+    for (int i = threadIdx.x; i < rows; i += kThreads) {  // For the rows that no segment holds.
+      sources[i] = -1;
+      if (picks) picks[i] = -1;
+    }
+    __syncthreads();
+    low = ends[0], high = ends[1];
+  }
+
+  if (u64(high - low) < kThreads) {  // The segments share the threads out, and no row needs a search.
+    const int shift = __clz(u32(high - low)) - __clz(kThreads - 1), step = 1 << shift;
+    const i64 segment = low + (threadIdx.x >> shift);
+    if (segment <= high && segment < map.segments()) {
+      const i64 begin = map.bound(segment) - first;
+      const int end = clamp(map.bound(segment + 1) - first, 0, rows);
+      for (int i = clamp(begin, 0, rows) + (threadIdx.x & (step - 1)); i < end;) {
+        const Run run = map.source(segment, i - begin);
+        const int stop = i + lesser<i64>(run.count, end - i), stride = run.source < 0 ? 0 : step;
+#pragma unroll 1
+        for (i64 source = run.source; i < stop; i += step, source += stride) {
+          sources[i] = source;
+          if (picks) picks[i] = run.pick;
+        }
+      }
+    }
+  } else {
+    for (int i = threadIdx.x; i < rows; i += kThreads) {
+      const Run run = locate(map, find_segment(map, first + i, low, high), first + i);
+      sources[i] = run.source;
+      if (picks) picks[i] = run.pick;
+    }
+  }
+  __syncthreads();
+}

@@ -1,0 +1,150 @@
+"""The two jagged matrix products: Triton on CUDA (`tiles.py`), and `csrc/jagged/products.cpp` on the CPU."""
+
+import functools
+import itertools
+import math
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opspack.jagged.kernels import segments
+from opspack.jagged.kernels.offsets import Offsets
+from opspack.jagged.kernels.pieces import THREADS, Cut, Lanes, ceil_log2, computed, mean_length
+from opspack.runtime import cpu, cuda, faults
+from opspack.runtime.dispatch import Backends, address
+from opspack.runtime.sources import CompilerMissingError
+
+
+class Tiling(NamedTuple):
+    shift: int  # A chunk has 2^shift rows.
+    rows: int
+    left: int
+    right: int
+    warps: int
+    stages: int
+
+
+def _side(size: int, most: int) -> int:
+    return min(max(1 << ceil_log2(size), 16), most)
+
+
+def dense_tiling(mean: int, left: int, right: int, itemsize: int) -> Tiling:
+    most = 256 // itemsize
+    inner = _side(left, most) if left <= most else most // 2
+    right, stages = _side(right, most), 1 if left <= most else 3  # Only a loop over `left` gains from a pipeline.
+    if mean <= 32:
+        return Tiling(10, 16, inner, right, 2 if inner * right <= 4096 else 4, stages)
+    return Tiling(8, 64, inner, right, 4, stages)
+
+
+def jagged_tiling(mean: int, left: int, right: int, itemsize: int) -> Tiling:
+    most = 256 // itemsize
+    left, right = _side(left, most), _side(right, most)
+    # A partial result is as large as many rows, so chunks are long.
+    return Tiling(11, 16, left, right, 4, 2) if mean <= 32 else Tiling(11, 32, left, right, 4, 4)
+
+
+@functools.cache
+def _tiles() -> ModuleType:
+    try:
+        from opspack.jagged.kernels import tiles
+    except ImportError as error:
+        raise CompilerMissingError(f"Triton could not be imported ({error}); install torch's release of it") from error
+    return tiles
+
+
+def _options(tiling: Tiling, dtype: torch.dtype) -> dict[str, int | str]:
+    tf32 = dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    sizes = {"ROWS": tiling.rows, "LEFT": tiling.left, "RIGHT": tiling.right}
+    return {**sizes, "PRECISION": "tf32" if tf32 else "ieee", "num_warps": tiling.warps, "num_stages": tiling.stages}
+
+
+def _list_pieces(cut: Cut, like: Tensor, rows_out: Tensor | None) -> Tensor:
+    """Checks the offsets, lists each worker's piece, and zeroes the rows of `rows_out` that no piece covers."""
+    row_bytes = 0 if rows_out is None else rows_out.shape[1] * rows_out.element_size()
+    pack_bytes = math.gcd(16, row_bytes)
+    packs = row_bytes // pack_bytes
+    # A segment gets one thread, or four if it may have rows to zero.
+    lanes = Lanes(0, 2 if cut.max_length < cut.offsets.limit else 0, 1)
+    pieces = like.new_empty((3, cut.chunks + cut.offsets.segments), dtype=torch.int64)
+    kernel = cuda.kernel(
+        like.device, "jagged/plan.cu", "list_pieces", DTYPE=torch.float16, PACK=pack_bytes // 2, WEIGHTED=0
+    )
+    fields = (address(rows_out), 0, 0, 0, 0, 0, pieces.data_ptr(), 1, packs, 0, faults.slot(like.device))
+    kernel(lanes.blocks(cut), THREADS, *fields, *cut.fields(), *lanes, 0)
+    return pieces
+
+
+def _dense_cuda(out: Tensor, x: Tensor, offsets: Offsets, y: Tensor, max_length: int) -> None:
+    if out.dtype == torch.float64:
+        return _dense_reference(out, x, offsets, y, max_length)
+    kernel, (_, left, right) = _tiles().multiply_dense, y.shape
+    tiling = dense_tiling(mean_length(offsets, max_length), left, right, out.element_size())
+    pieces = _list_pieces(Cut.of(offsets, max_length, tiling.shift, True), out, out)
+    if out.numel() and offsets.segments:
+        workers, options = pieces.shape[1], _options(tiling, out.dtype)
+        with torch.cuda.device_of(out):
+            launch = kernel[(workers * -(-right // tiling.right),)]
+            launch(out, x, y, pieces, workers, left, right, *y.stride(), LEFT_FITS=left <= tiling.left, **options)
+
+
+def _jagged_cuda(out: Tensor, x: Tensor, y: Tensor, offsets: Offsets, max_length: int) -> None:
+    if out.dtype == torch.float64:
+        return _jagged_reference(out, x, y, offsets, max_length)
+    kernel, (_, left, right) = _tiles().multiply_jagged, out.shape
+    tiling = jagged_tiling(mean_length(offsets, max_length), left, right, out.element_size())
+    cut = Cut.of(offsets, max_length, tiling.shift, False)
+    pieces = _list_pieces(cut, out, None)
+    if not out.numel():
+        return
+    partials, workers, options = cut.partials(out, left * right), pieces.shape[1], _options(tiling, out.dtype)
+    with torch.cuda.device_of(out):
+        launch = kernel[(workers * -(-left // tiling.left) * -(-right // tiling.right),)]
+        sums = out if partials is None else partials
+        launch(out, x, y, pieces, workers, left, right, sums, cut.chunks, HAS_PARTIALS=partials is not None, **options)
+    if partials is not None:
+        pack = math.gcd(16 // out.element_size(), left * right)
+        packs = left * right // pack
+        lanes = Lanes.of(packs, 32)
+        fields = (out.data_ptr(), 0, 0, 0, 0, partials.data_ptr(), pieces.data_ptr(), 1, packs, 0, 0)
+        merge = segments.cuda_kernel(out.device, "merge_pieces", "Sum", out.dtype, pack, False)
+        segments.merge_pieces(merge, cut, lanes, (*fields, *cut.fields(), *lanes))
+
+
+def _dense_cpu(out: Tensor, x: Tensor, offsets: Offsets, y: Tensor, max_length: int) -> None:
+    kernel = cpu.kernel("jagged/products.cpp", "multiply_dense", DTYPE=out.dtype)
+    pointers = (out.data_ptr(), x.data_ptr(), y.data_ptr(), 0, 0)
+    cut = Cut.of(offsets, max_length, 10, True)
+    kernel(*pointers, *y.shape[1:], not y.is_contiguous(), faults.slot(out.device), *cut.fields())
+
+
+def _jagged_cpu(out: Tensor, x: Tensor, y: Tensor, offsets: Offsets, max_length: int) -> None:
+    kernel = cpu.kernel("jagged/products.cpp", "multiply_jagged", DTYPE=out.dtype)
+    cut = Cut.of(offsets, max_length, 10, False)
+    partials, owners = cut.partials(out, x.shape[1] * y.shape[1]), cut.owners(out)
+    kernel(*map(address, (out, x, y, partials, owners)), *out.shape[1:], 0, faults.slot(out.device), *cut.fields())
+
+
+def _live_slices(offsets: Offsets, max_length: int) -> list[slice]:
+    bounds = itertools.pairwise(offsets.checked().tolist())
+    return [slice(begin, min(end, begin + max_length)) for begin, end in bounds]
+
+
+def _dense_reference(out: Tensor, x: Tensor, offsets: Offsets, y: Tensor, max_length: int) -> None:
+    out.zero_()
+    for matrix, rows in zip(y, _live_slices(offsets, max_length), strict=True):
+        out[rows] = x[rows].to(computed(x.dtype)) @ matrix.to(computed(x.dtype))
+
+
+def _jagged_reference(out: Tensor, x: Tensor, y: Tensor, offsets: Offsets, max_length: int) -> None:
+    for segment, rows in enumerate(_live_slices(offsets, max_length)):
+        out[segment] = x[rows].T.to(computed(x.dtype)) @ y[rows].to(computed(x.dtype))
+
+
+multiply_dense = Backends(_dense_cuda, _dense_cpu, _dense_reference)
+"""`multiply_dense(device, out, x, offsets, y, max_length)`. Either `y` or `y.mT` is contiguous."""
+
+multiply_jagged = Backends(_jagged_cuda, _jagged_cpu, _jagged_reference)
+"""`multiply_jagged(device, out, x, y, offsets, max_length)`"""

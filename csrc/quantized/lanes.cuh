@@ -1,0 +1,139 @@
+// How the lanes of a warp share a packed row, and decode it.
+//
+// A lane holds 16 columns of an integer row or 8 of a float row, in chunks that are one load each. Neighbouring lanes
+// hold neighbouring chunks.
+// Macros: KINDS, a bit for each `Storage::kind` in this module; OUTPUT_VECTOR, a power of two that divides every dim.
+#pragma once
+
+#include "common/pack.cuh"
+#include "quantized/lookup.h"
+
+#ifndef DEPTH
+#define DEPTH 4
+#endif
+#ifndef WIDE_BYTES
+#define WIDE_BYTES 16
+#endif
+#ifndef COLS
+#define COLS 16
+#endif
+#ifndef CHUNK
+#define CHUNK 8
+#endif
+constexpr int kMostColumns = COLS;
+
+template <int Kind>
+struct Lane {
+  static constexpr int kFormat = Kind / 2, kBits = element_bits(kFormat);
+  static constexpr bool kInteger = is_integer(kFormat);
+  static constexpr int kColumns = kInteger ? kMostColumns : 8;
+  static constexpr int kLoadBits = Kind % 2 ? 8 * WIDE_BYTES : 32;
+  static constexpr int kChunkColumns = lesser(kColumns, greater(CHUNK, kLoadBits / kBits));
+  static constexpr int kChunks = kColumns / kChunkColumns, kChunkWords = kChunkColumns * kBits / 32;
+  static constexpr int kLoadWords = lesser(kChunkWords, kLoadBits / 32);
+  static constexpr int kDepth = kFormat == kFp32 ? 2 : DEPTH;  // Rows that a lane group has in flight.
+
+  int first, step, dim;
+  u32 stride;
+  const u8* table;
+  u32 chunks[kChunks];  // Their bytes into a row. One that lies past the row reads its start instead, and is never stored.
+
+  INLINE Lane(const u8* weight, const Storage& storage, int dim, int group_bits, int slice)
+      : first(slice * kColumns * kWarp + (lane_id() & ((1 << group_bits) - 1)) * kChunkColumns),
+        step(kChunkColumns << group_bits),
+        dim(dim),
+        stride(storage.stride),
+        table(weight + storage.start) {
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      chunks[i] = (kInteger ? kHeaderBytes : 0) + (column(i) < dim ? u32(column(i)) * kBits / 8 : 0);
+    }
+  }
+
+  INLINE int column(int chunk) const { return first + chunk * step; }
+};
+
+// A lane's part of a row, as stored. kNoRow gives zeros.
+template <int Kind>
+struct Piece {
+  using L = Lane<Kind>;
+  using Load = Pack<u32, L::kLoadWords>;
+  u32 words[L::kChunks * L::kChunkWords], header;
+
+  INLINE void load(const L& lane, u32 row) {
+    *this = {};
+    if (row == kNoRow) return;
+    const u8* start = lane.table + u64(row) * lane.stride;
+    if (L::kInteger) header = __ldg(reinterpret_cast<const u32*>(start));
+#pragma unroll
+    for (int w = 0; w < L::kChunks * L::kChunkWords; w += L::kLoadWords) {
+      const u32* chunk = reinterpret_cast<const u32*>(start + lane.chunks[w / L::kChunkWords]);
+      const Load loaded = Load::template load<Access::kReadOnly>(chunk + w % L::kChunkWords);
+#pragma unroll
+      for (int i = 0; i < L::kLoadWords; ++i) words[w + i] = loaded.items[i];
+    }
+  }
+};
+
+// A lane's part of a sum of rows.
+//
+// Converting an integer to a float takes eight times as long as a multiplication, so a code is only masked where it
+// lies in its word, and read as a subnormal float: code * 2^(place - 149). That is exact, and `total` undoes the
+// power of two. Per-sample weights may need the whole range of exponents, so with them a code is first made normal.
+template <int Kind>
+struct Sum {
+  using L = Lane<Kind>;
+  static constexpr float kLift = WEIGHTED ? 1.0f : 0x1p75f, kUnit = WEIGHTED ? 1.0f : 0x1p74f;
+
+  float terms[L::kColumns] = {};
+  float bias = 0.0f;
+
+  // Where the code of column e is read in its word. The upper half of the word is moved down first.
+  static INLINE constexpr int place(int e) { return e * L::kBits % 16; }
+
+  INLINE void add(const Piece<Kind>& piece, float weight) {
+    float scale = weight;
+    if constexpr (L::kInteger) {
+      scale *= to_float(Half{u16(piece.header)}) * kLift;
+      bias += weight * to_float(Half{u16(piece.header >> 16)});
+    }
+#pragma unroll
+    for (int e = 0; e < L::kColumns; ++e) terms[e] += scale * element(piece.words[e * L::kBits / 32], e);
+  }
+
+  INLINE float total(int e) const { return L::kInteger ? terms[e] * (kUnit / float(1 << place(e))) + bias : terms[e]; }
+
+  // Moves the bias into the terms.
+  INLINE void join() {
+#pragma unroll
+    for (int e = 0; L::kInteger && e < L::kColumns; ++e) terms[e] += bias * (float(1 << place(e)) / kUnit);
+    bias = 0.0f;
+  }
+
+  INLINE void store(OUTPUT* row, const L& lane, float factor) const {
+    constexpr int kVector = lesser(L::kChunkColumns, OUTPUT_VECTOR);
+#pragma unroll
+    for (int e = 0; e < L::kColumns; e += kVector) {
+      float values[kVector];
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) values[i] = total(e + i) * factor;
+      const int column = lane.column(e / L::kChunkColumns) + e % L::kChunkColumns;
+      if (column < lane.dim) Pack<OUTPUT, kVector>::of(values).template store<Access::kStream>(row + column);
+    }
+  }
+
+ private:
+  static INLINE float element(u32 word, int e) {
+    const u32 half = e * L::kBits % 32 < 16 ? word : word >> 16;
+    if constexpr (L::kFormat == kFp32) {
+      return __uint_as_float(word);
+    } else if constexpr (L::kFormat == kFp16) {
+      return to_float(Half{u16(half)});
+    } else if constexpr (L::kFormat == kBf16) {
+      return __uint_as_float(e % 2 ? word & 0xffff0000u : word << 16);
+    } else {
+      const u32 code = half & ((1u << L::kBits) - 1) << place(e);
+      return WEIGHTED ? __uint_as_float(code | 0x4b000000u) - 0x1p23f : __uint_as_float(code);
+    }
+  }
+};

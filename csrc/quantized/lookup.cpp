@@ -1,0 +1,177 @@
+// The CPU forward over packed rows, pooled and unpooled.
+// Macros: FORMATS, a bit for each format in this module; POOLED (0 or 1).
+#include "common/cpu.h"
+#include "quantized/codes.h"
+#include "quantized/lookup.h"
+
+#ifndef AHEAD
+#define AHEAD 4096
+#endif
+#ifndef HINT
+#define HINT 3
+#endif
+#ifndef MOST
+#define MOST 128
+#endif
+
+namespace {
+
+constexpr int kMostVectors = POOLED ? lesser(16, MOST / kLanes) : 4;  // Columns are summed in blocks of up to these.
+
+// N vectors of a sum of rows. The last vector may reach past the row; what it finds there is never stored.
+template <int Format, int N>
+struct Sum {
+  static constexpr int kBits = element_bits(Format), kVectorBytes = kLanes * kBits / 8;
+  Floats terms[N] = {};
+  Floats headers = {};  // Odd lanes sum the biases.
+
+  INLINE void add(const u8* row, i64 skip, float weight) {
+    Floats scale = Floats{} + weight;
+    if constexpr (is_integer(Format)) {
+      using Pairs = u32 __attribute__((vector_size(2 * kLanes)));
+      const Floats header = widen_half(Shorts(Pairs{} + read<u32>(row))) * weight;
+      headers += header;
+      scale = header[0] - Floats{};
+      row += kHeaderBytes;
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < N; ++i) terms[i] += scale * vector(row + skip + i * kVectorBytes);
+  }
+
+  INLINE Floats total(int i) const { return is_integer(Format) ? terms[i] + headers[1] : terms[i]; }
+
+  static INLINE Floats vector(const u8* address) {
+    if constexpr (Format == kFp32) return load(reinterpret_cast<const float*>(address));
+    if constexpr (Format == kFp16) return load(reinterpret_cast<const Half*>(address));
+    if constexpr (Format == kBf16) return load(reinterpret_cast<const BFloat16*>(address));
+    if constexpr (is_integer(Format)) return load_codes<kBits>(address);
+  }
+};
+
+// Some consecutive lookups of one feature.
+struct Task {
+  const LookupArgs& a;
+  const Feature feature;
+  const Storage storage;
+  const Range lookups;
+  const u8* const table = a.weight + storage.start;
+  // Enough rows to keep the memory system busy, and few enough to stay in the cache.
+  const u32 ahead = greater<u32>(2, lesser<u32>(48, AHEAD / storage.stride));
+
+  // Asks for `Bytes` of the row at `position`, from `skip` on.
+  template <int Bytes>
+  INLINE void prefetch_part(u32 position, i64 skip) const {
+    if (position >= lookups.end) return;
+    const u64 start = u64(table) + u64(a.lookups.ids[position]) * storage.stride + skip;  // A bad one does no harm.
+#pragma GCC unroll 16
+    for (int at = 0; at < Bytes + 60; at += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(start + lesser(at, Bytes - 4)), 0, HINT);
+    }
+  }
+
+  // Sums N vectors of the rows of `bag`, from `column` on.
+  template <int Format, int N>
+  INLINE void pool_block(Range bag, int column, OUTPUT* output) const {
+    using Block = Sum<Format, N>;
+    constexpr int kBytes = greater(4, N * Block::kVectorBytes) + (is_integer(Format) ? kHeaderBytes : 0);
+    const i64 skip = i64(column) * Block::kBits / 8;
+    Floats earlier[N];  // What the runs before this one add up to.
+    for (u32 begin = bag.begin;; begin += kRowsApart) {
+      const u32 end = lesser(bag.end, begin + kRowsApart);
+      Block sum;
+      for (u32 position = begin; position < end; ++position) {
+        prefetch_part<kBytes>(position + ahead, skip);
+        const u64 id = a.lookups.ids[position];
+        if (id < feature.rows) {
+          sum.add(table + id * storage.stride, skip, WEIGHTED ? a.lookups.weights[position] : 1.0f);
+        } else {
+          bad = true;
+        }
+      }
+      const auto write = [&](auto total) __attribute__((always_inline)) {
+        const int tail = lesser(kLanes, feature.dim - column - (N - 1) * kLanes);
+        const float factor = pooling_factor(bag.size());
+#pragma GCC unroll 16
+        for (int i = 0; i < N; ++i) store(output + column + i * kLanes, total(i) * factor, i < N - 1 ? kLanes : tail);
+      };
+      if (!POOLED || bag.size() <= kRowsApart) return write([&](int i) { return sum.total(i); });
+#pragma GCC unroll 16
+      for (int i = 0; i < N; ++i) earlier[i] = begin == bag.begin ? sum.total(i) : earlier[i] + sum.total(i);
+      if (end == bag.end) return write([&](int i) { return earlier[i]; });
+    }
+  }
+
+  // Covers the row with blocks of N vectors, and what is left with ever smaller ones.
+  template <int Format, int N = kMostVectors>
+  INLINE void pool(Range bag, OUTPUT* output, int column = 0) const {
+    for (; column + (N - 1) * kLanes < feature.dim; column += N * kLanes) pool_block<Format, N>(bag, column, output);
+    if constexpr (N > 1) {
+      if (column < feature.dim) pool<Format, N / 2>(bag, output, column);
+    }
+  }
+
+  // Calls `body(Number<format>)`. Reports wait until after it, since a call would push the sums out of the registers.
+  template <class Body>
+  INLINE void run(Body body) const {
+    with_number<FORMATS>(storage.kind / 2, body);
+    for (u32 position = lookups.begin; bad && position < lookups.end; ++position) {
+      a.lookups.row(a.lookups.ids[position], position, feature);
+    }
+  }
+
+  mutable bool bad = false;
+};
+
+// Each feature's bags are cut into tasks, as many as its share of the lookups calls for.
+INLINE void forward_pooled(const LookupArgs& a, int threads) {
+  constexpr i64 kLookupsInTask = 2048;
+  const i64 features = a.layout.feature_count, batch = a.lookups.batch, work = a.lookups.count + features * batch;
+  const i64 most_cuts = lesser<i64>(batch, lesser<i64>(ceil_div(work, kLookupsInTask), threads > 1 ? 4 * threads : 1));
+  parallel_for(work * a.layout.width < 32768 * features ? 1 : threads, features * most_cuts, [&](i64 number) {
+    const i64 f = number / most_cuts, cut = number % most_cuts;
+    const i64 cuts = lesser(most_cuts, ceil_div(a.lookups.feature(f).size() + batch, kLookupsInTask));
+    if (cut >= cuts) return;
+    const i64 first = batch * cut / cuts, end = batch * (cut + 1) / cuts;
+    const Task task{a, a.layout.features[f], a.storage[f], a.lookups.span(f * batch + first, f * batch + end)};
+    task.run([&](auto format) {
+      for (i64 sample = first; sample < end; ++sample) {
+        OUTPUT* output = a.output + sample * a.layout.width + task.feature.column;
+        task.pool<decltype(format)::kValue>(a.lookups.bag(f * batch + sample), output);
+      }
+    });
+  });
+}
+
+// The work is cut by lookup, never by bag.
+INLINE void forward_unpooled(const LookupArgs& a, int threads) {
+  const i64 features = a.layout.feature_count, batch = a.lookups.batch, dim = a.layout.width;
+  bool good = true;
+  for (i64 bag = 0; bag < features * batch; ++bag) a.lookups.bag(bag, good);
+  if (!good) return;
+  const i64 each = greater<i64>(16, 131072 / dim);
+  parallel_for(threads, ceil_div(a.lookups.count, each), [&](i64 part) {
+    const i64 end = lesser((part + 1) * each, a.lookups.count);
+    for (i64 begin = part * each, stop; begin < end; begin = stop) {
+      const i64 next = first_true<i64>(0, features + 1, [&](i64 f) { return a.lookups.offsets[f * batch] > begin; });
+      stop = next <= features ? lesser<i64>(end, a.lookups.offsets[next * batch]) : end;
+      if (next == 0 || next > features) {  // These lookups are in no bag.
+        std::memset(a.output + begin * dim, 0, (stop - begin) * dim * sizeof(OUTPUT));
+        continue;
+      }
+      const Task task{a, a.layout.features[next - 1], a.storage[next - 1], {u32(begin), u32(stop)}};
+      task.run([&](auto format) {
+        for (u32 at = begin; at < stop; ++at) task.pool<decltype(format)::kValue>({at, at + 1}, a.output + at * dim);
+      });
+    }
+  });
+}
+
+}  // namespace
+
+CPU_KERNEL(quantized_forward, LookupArgs) {
+  if constexpr (POOLED) {
+    forward_pooled(a, threads);
+  } else {
+    forward_unpooled(a, threads);
+  }
+}

@@ -1,0 +1,146 @@
+"""Fake kernels of the quantized ops."""
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from opspack.meta.tbe import _expect, _expect_contiguous, output_shape
+from opspack.quantized.layout import PackedLayout
+from opspack.tbe.layout import FLOATS, Layout
+
+_BYTES, _INT32 = (torch.uint8,), (torch.int32,)
+_INTEGERS = (torch.int32, torch.int64)
+
+
+def _check_float(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOATS:
+        raise TypeError(f"{name} must be {' or '.join(map(str, FLOATS))}, got {dtype}; choose one of those")
+
+
+def _check_encoding(input: Tensor, dtypes: tuple[torch.dtype, ...], bits: int, header_dtype: torch.dtype) -> None:
+    if input.dim() == 0:
+        raise ValueError("input must have shape [..., columns], got []; give it at least one dimension")
+    _expect("input", input, dtypes, (None,) * input.dim(), input.device)
+    if bits not in (2, 4, 8):
+        raise ValueError(f"bit_rate is {bits}; use 2, 4 or 8")
+    if header_dtype not in (torch.float32, torch.float16):
+        raise TypeError(f"header_dtype is {header_dtype}; use torch.float32 or torch.float16")
+
+
+def quantize(input: Tensor, bits: int, header_dtype: torch.dtype, header_last: bool) -> Tensor:
+    _check_encoding(input, FLOATS, bits, header_dtype)
+    width = (input.shape[-1] * bits + 7) // 8 + 2 * header_dtype.itemsize
+    return input.new_empty((*input.shape[:-1], width), dtype=torch.uint8)
+
+
+def dequantize(
+    input: Tensor, bits: int, header_dtype: torch.dtype, header_last: bool, dim: int | None, dtype: torch.dtype
+) -> Tensor:
+    _check_encoding(input, _BYTES, bits, header_dtype)
+    _check_float("output_dtype", dtype)
+    codes = (input.shape[-1] - 2 * header_dtype.itemsize) * (8 // bits)
+    if guard_or_false(codes < (dim or 0)):
+        raise ValueError(
+            f"input has rows of {input.shape[-1]} bytes, too few for {dim or 'any'} codes with a {header_dtype} scale "
+            "and bias; pass whole quantized rows"
+        )
+    return input.new_empty((*input.shape[:-1], codes if dim is None else dim), dtype=dtype)
+
+
+def _check_weight(weight: Tensor, layout: PackedLayout) -> None:
+    _expect("weight", weight, _BYTES, (layout.size,), weight.device)
+    _expect_contiguous(weight=weight)
+
+
+def lookup(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None,
+    spec: str,
+    output_dtype: torch.dtype,
+) -> Tensor:
+    layout = PackedLayout.of(spec)
+    _check_weight(weight, layout)
+    _check_float("output_dtype", output_dtype)
+    shape = output_shape(layout.plain, indices, offsets, per_sample_weights, weight.device)
+    return weight.new_empty(shape, dtype=output_dtype)
+
+
+def _check_table(layout: PackedLayout, table: int) -> None:
+    if not 0 <= table < len(layout.formats):
+        raise IndexError(f"table is {table}; use a number from 0 to {len(layout.formats) - 1}")
+
+
+def write_rows(weight: Tensor, rows: Tensor, values: Tensor, spec: str, table: int, packed: bool) -> None:
+    layout = PackedLayout.of(spec)
+    _check_weight(weight, layout)
+    _check_table(layout, table)
+    _expect("rows", rows, _INTEGERS, (None,), weight.device)
+    name, dim = layout.plain.tables[table].name, layout.plain.tables[table].dim
+    if not packed:
+        return _expect("values", values, (*FLOATS, torch.float64), (rows.shape[0], dim), weight.device)
+    _expect("packed", values, _BYTES, (rows.shape[0], None), weight.device)
+    if not layout.fits(table, values.shape[1]):
+        raise ValueError(
+            f"packed has rows of {values.shape[1]} bytes, but table {name!r} ({layout.formats[table].name}, dim {dim}) "
+            f"has {layout.row_bytes[table]}; pack the rows in that format"
+        )
+
+
+def emb_inplace_update(
+    dev_weights: Tensor,
+    uvm_weights: Tensor,
+    weights_placements: Tensor,
+    weights_offsets: Tensor,
+    weights_tys: Tensor,
+    D_offsets: Tensor,
+    update_weights: Tensor,
+    update_table_indices: Tensor,
+    update_row_indices: Tensor,
+    update_offsets: Tensor,
+    row_alignment: int,
+    lxu_cache_weights: Tensor | None,
+    lxu_cache_locations: Tensor | None,
+    rows_per_table: Tensor | None,
+) -> None:
+    device = weights_offsets.device
+    for name, buffer in ("dev_weights", dev_weights), ("uvm_weights", uvm_weights):
+        if not guard_or_false(buffer.numel() == 0):
+            _expect(name, buffer, _BYTES, (None,), device)
+            _expect_contiguous(**{name: buffer})
+    _expect("weights_offsets", weights_offsets, _INTEGERS, (None,), device)
+    tables = weights_offsets.shape[0]
+    if guard_or_false(tables == 0):
+        raise ValueError("weights_offsets is empty; describe at least one table")
+    _expect("weights_placements", weights_placements, _INTEGERS, (tables,), device)
+    _expect("weights_tys", weights_tys, _BYTES, (tables,), device)
+    _expect("D_offsets", D_offsets, _INTEGERS, (tables + 1,), device)
+    if rows_per_table is not None:
+        _expect("rows_per_table", rows_per_table, _INTEGERS, (tables,), device)
+    _expect("update_weights", update_weights, _BYTES, (None,), device)
+    _expect("update_row_indices", update_row_indices, _INTEGERS, (None,), device)
+    count = update_row_indices.shape[0]
+    _expect("update_table_indices", update_table_indices, _INTEGERS, (count,), device)
+    _expect("update_offsets", update_offsets, _INTEGERS, (None,), device)
+    if guard_or_false(update_offsets.shape[0] < count) or guard_or_false(update_offsets.shape[0] > count + 1):
+        raise ValueError(
+            f"update_offsets has {update_offsets.shape[0]} entries for {count} updates; "
+            "give the start of each and, optionally, the end of the last"
+        )
+    if not 1 <= row_alignment <= 2**20:
+        raise ValueError(f"row_alignment is {row_alignment}; pass the one the tables were packed with, such as 1 or 16")
+    if lxu_cache_locations is not None and not guard_or_false(lxu_cache_locations.numel() == 0):
+        if lxu_cache_weights is None:
+            raise ValueError("lxu_cache_locations is given but lxu_cache_weights is None; pass both or neither")
+        _expect("lxu_cache_locations", lxu_cache_locations, _INTEGERS, (count,), device)
+        _expect("lxu_cache_weights", lxu_cache_weights, _BYTES, (None, None), device)
+        _expect_contiguous(lxu_cache_weights=lxu_cache_weights)
+
+
+def mark_rows(flags: Tensor, entries: Tensor, segments: Tensor, spec: str) -> None:
+    layout = Layout.of(spec)
+    _expect("flags", flags, (torch.bool,), (layout.total_rows,), flags.device)
+    _expect("entries", entries, _INT32, (None, 2), flags.device)
+    _expect("segments", segments, _INT32, (len(layout.tables), 2), flags.device)
+    _expect_contiguous(flags=flags, entries=entries, segments=segments)

@@ -1,0 +1,95 @@
+"""The formats of rows, where a quantized module's tables lie, and the string that carries this into the ops."""
+
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opspack.tbe.layout import Layout
+
+HEADER_BYTES = 4  # An integer row starts with an fp16 scale and an fp16 bias.
+_ROW_ALIGNMENT = 4
+_TABLE_ALIGNMENT = 128
+_SPARE_BYTES = 64  # After the last table, so that a vector load may reach past a row.
+_SPEC_VERSION = "quantized1"
+
+
+class Format(NamedTuple):
+    name: str
+    number: int  # FBGEMM's `SparseType.as_int()`, as in `csrc/quantized/formats.h`.
+    bits: int
+    dtype: torch.dtype | None  # None for integer codes.
+
+    def row_bytes(self, dim: int) -> int:
+        return -(-dim * self.bits // 8) + (0 if self.dtype else HEADER_BYTES)
+
+
+FORMATS = {
+    "int8": Format("int8", 2, 8, None),
+    "int4": Format("int4", 3, 4, None),
+    "int2": Format("int2", 4, 2, None),
+    "fp16": Format("fp16", 1, 16, torch.float16),
+    "bf16": Format("bf16", 5, 16, torch.bfloat16),
+    "fp32": Format("fp32", 0, 32, torch.float32),
+}
+BY_NUMBER = {format.number: format for format in FORMATS.values()}
+
+
+def round_up(size: int, alignment: int) -> int:
+    return size + -size % alignment
+
+
+def choose_formats(layout: Layout, formats: str | Mapping[str, str]) -> list[Format]:
+    """A format for each table, from one name or from a name for each table."""
+    names = [table.name for table in layout.tables]
+    chosen = formats if isinstance(formats, Mapping) else dict.fromkeys(names, formats)
+    if set(chosen) != set(names):
+        missing, unknown = [name for name in names if name not in chosen], [key for key in chosen if key not in names]
+        raise ValueError(f"formats lacks the tables {missing} and has the unknown {unknown}; give one for each table")
+    for name, format in chosen.items():
+        if not isinstance(format, str) or format not in FORMATS:
+            raise ValueError(f"formats gives table {name!r} the format {format!r}; use one of {', '.join(FORMATS)}")
+    return [FORMATS[chosen[name]] for name in names]
+
+
+def make_spec(layout: Layout, formats: str | Mapping[str, str]) -> str:
+    names = ",".join(format.name for format in choose_formats(layout, formats))
+    return PackedLayout.of(f"{_SPEC_VERSION};{names};{layout.spec}").spec
+
+
+class PackedLayout:
+    """A `Layout` with a format for each table. Get one from `PackedLayout.of(spec)`, so that equal ones are one object.
+
+    The version in the spec stands for these rules too, since an exported program holds the flat bytes.
+    """
+
+    def __init__(self, spec: str) -> None:
+        version, names, plain_spec = [*spec.split(";", 2), "", ""][:3]
+        if version != _SPEC_VERSION or not set(names.split(",")) <= set(FORMATS):
+            raise ValueError(f"spec {spec[:80]!r} is not one that this release of opspack writes; upgrade opspack")
+        self.spec, self.plain = spec, Layout.of(plain_spec)
+        self.formats = [FORMATS[name] for name in names.split(",")]
+        self.row_bytes = [f.row_bytes(table.dim) for f, table in zip(self.formats, self.plain.tables, strict=True)]
+        self.strides = [round_up(size, _ROW_ALIGNMENT) for size in self.row_bytes]
+        self.starts: list[int] = []
+        end = 0
+        for table, stride, format in zip(self.plain.tables, self.strides, self.formats, strict=True):
+            self.starts.append(round_up(end, _TABLE_ALIGNMENT) + (0 if format.dtype else _ROW_ALIGNMENT - HEADER_BYTES))
+            end = self.starts[-1] + table.rows * stride
+        self.size = end + _SPARE_BYTES
+
+    @staticmethod
+    @functools.cache
+    def of(spec: str) -> "PackedLayout":
+        return PackedLayout(spec)
+
+    def view(self, flat: Tensor, number: int) -> Tensor:
+        """A table's `[rows, stride]` bytes."""
+        rows, start, stride = self.plain.tables[number].rows, self.starts[number], self.strides[number]
+        return flat[start : start + rows * stride].view(rows, stride)
+
+    def fits(self, number: int, width: int) -> bool:
+        """Whether rows of `width` bytes are this table's, padded to a power of two up to 128 as FBGEMM may."""
+        return any(width == round_up(self.row_bytes[number], 1 << bits) for bits in range(8))

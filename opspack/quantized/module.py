@@ -1,0 +1,223 @@
+"""`QuantizedTableBatchedEmbedding`."""
+
+import ctypes
+import functools
+import mmap
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opspack.quantized import checkpoint, codec, lookup, update
+from opspack.quantized.layout import PackedLayout, make_spec
+from opspack.runtime.eager import unobserved
+from opspack.tbe import checkpoint as plain_checkpoint
+from opspack.tbe import layout as plain_layout
+from opspack.tbe.layout import FLOATS, Layout, Table
+from opspack.tbe.module import TableBatchedEmbedding
+
+_HUGE_PAGE = 2 << 20
+
+
+class QuantizedTableBatchedEmbedding(nn.Module):
+    """Looks up and pools rows of many quantized tables in one kernel, for inference. The tables start as zeros.
+
+    Args:
+        tables: the tables, which may differ in rows and width.
+        formats: `"int8"`, `"int4"`, `"int2"`, `"fp16"`, `"bf16"` or `"fp32"`, or one of these for each table's name.
+        feature_table_map: for each feature, the number of its table. By default each table has one feature.
+        pooling: `"sum"`, `"mean"` or `"none"`.
+        bounds: whether a bad id is an error (`"raise"`), a warning (`"warn"`) or neither (`"ignore"`). It always adds
+            nothing. An id of -1 is padding.
+        output_dtype: fp32, fp16 or bf16. Sums are in fp32.
+        device: of the tables.
+    """
+
+    weight: Tensor
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        formats: str | Mapping[str, str],
+        feature_table_map: Iterable[int] | None = None,
+        pooling: str = "sum",
+        bounds: str = "raise",
+        output_dtype: torch.dtype = torch.float32,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        super().__init__()
+        plain = plain_layout.make_spec(tables, feature_table_map, pooling=pooling, kernel="auto", bounds=bounds)
+        self._spec = make_spec(Layout.of(plain), formats)
+        if output_dtype not in FLOATS:
+            raise TypeError(
+                f"output_dtype must be torch.float32, torch.float16 or torch.bfloat16, got {output_dtype!r}"
+            )
+        self.output_dtype = output_dtype
+        self._numbers = {table.name: number for number, table in enumerate(self._layout.plain.tables)}
+        self.register_buffer("weight", _allocate(self._layout.size, device).zero_())
+
+    @classmethod
+    def from_float(
+        cls, module: TableBatchedEmbedding, formats: str | Mapping[str, str], **options: Any
+    ) -> "QuantizedTableBatchedEmbedding":
+        """Quantizes a trained module, a few rows at a time, so that only the result takes memory.
+
+        `options` are the constructor's, and default to the module's own. Pass `device` to serve on another.
+        """
+        if not isinstance(module, TableBatchedEmbedding):
+            raise TypeError(
+                f"module must be a TableBatchedEmbedding, got {type(module).__name__}; "
+                "convert nn.EmbeddingBags with TableBatchedEmbedding.from_embedding_bags"
+            )
+        plain = module._layout
+        defaults = {
+            "feature_table_map": plain.feature_tables,
+            "pooling": plain.pooling,
+            "bounds": plain.bounds,
+            "output_dtype": module.output_dtype or module.weight.dtype,
+            "device": module.weight.device,
+        }
+        result = cls(plain.tables, formats, **{**defaults, **options})
+        for table, format, size in zip(plain.tables, result._layout.formats, result._layout.row_bytes, strict=True):
+            source, target = module.table(table.name), result.table(table.name)
+            for piece in () if source.is_meta else codec.pieces(table.rows, table.dim):
+                target[piece, :size] = codec.pack(source[piece], format)
+        return result
+
+    def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
+        """Looks up a batch, with the arguments and the result of `TableBatchedEmbedding.forward`."""
+        if per_sample_weights is not None and per_sample_weights.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(
+                "QuantizedTableBatchedEmbedding has no gradient, but per_sample_weights has requires_grad=True; "
+                "call it under torch.no_grad(), or pass per_sample_weights.detach()"
+            )
+        weight = self.weight
+        run = lookup.run if unobserved(weight, indices, offsets, per_sample_weights) else lookup.op
+        return run(weight, indices, offsets, per_sample_weights, self._spec, self.output_dtype)
+
+    def update_rows(self, name: str, rows: Tensor, values: Tensor) -> None:
+        """Quantizes `[N, dim]` float `values` and writes them to `[N]` `rows` of a table, in place.
+
+        Of duplicates the last wins. A bad row is an error: on the CPU nothing is written, and on CUDA it is skipped,
+        and raised by a later call or by `opspack.check()`. Both tensors are moved to the tables' device.
+        """
+        self._write(name, rows, values.detach(), False)
+
+    def update_packed_rows(self, name: str, rows: Tensor, packed: Tensor) -> None:
+        """`update_rows` for uint8 `[N, bytes]` rows that are in the table's format already."""
+        self._write(name, rows, packed, True)
+
+    def load_packed(self, name: str, packed: Tensor) -> None:
+        """Fills a table with uint8 `[rows, bytes]` as FBGEMM's inference module packs them, with any row alignment."""
+        layout, number = self._layout, self._number(name)
+        if problem := checkpoint.rows_problem(layout, number, "packed", packed):
+            raise ValueError(problem)
+        table, size = self.table(name), layout.row_bytes[number]
+        for piece in codec.pieces(len(table), size):
+            table[piece, :size] = packed[piece, :size]
+            table[piece, size:] = 0
+
+    def dequantize(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A new `[rows, dim]` tensor of the values that a table stands for."""
+        layout, number = self._layout, self._number(name)
+        return codec.unpack(self.table(name), layout.formats[number], layout.plain.tables[number].dim, dtype)
+
+    def table(self, name: str) -> Tensor:
+        """A live uint8 `[rows, bytes]` view of one table. Rows are padded to a multiple of 4 bytes."""
+        return self._layout.view(self.weight, self._number(name))
+
+    @property
+    def tables(self) -> checkpoint.Tables:
+        """The `Table`s, as a sequence. `tables.<name>.weight` is `table(name)`, as the state dict's keys say."""
+        return checkpoint.Tables(self._layout, self.weight)
+
+    @property
+    def formats(self) -> dict[str, str]:
+        """The format of each table, by name."""
+        return {name: format.name for name, format in zip(self._numbers, self._layout.formats, strict=True)}
+
+    def extra_repr(self) -> str:
+        plain, formats = self._layout.plain, self.formats
+        shown = [f"{table.name}: {table.rows} x {table.dim} {formats[table.name]}" for table in plain.tables[:4]]
+        more = [f"and {len(plain.tables) - 4} more"] if len(plain.tables) > 4 else []
+        return f"[{', '.join(shown + more)}], features={len(plain.feature_tables)}, pooling={plain.pooling!r}"
+
+    @property
+    def _layout(self) -> PackedLayout:
+        return PackedLayout.of(self._spec)
+
+    def _number(self, name: str) -> int:
+        """Dynamo traces the dict, and never the layout, which raises the error."""
+        return self._numbers[name] if name in self._numbers else self._layout.plain.number(name)
+
+    def _write(self, name: str, rows: Tensor, values: Tensor, packed: bool) -> None:
+        weight = self.weight
+        run = update.run_write_rows if unobserved(weight, rows, values) else update.write_rows
+        run(weight, rows.to(weight.device), values.to(weight.device), self._spec, self._number(name), packed)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedTableBatchedEmbedding":
+        """`.half()` and its like set the dtype of the output, so that it suits the layers that follow."""
+        probe = fn(self.weight.new_empty(0, dtype=self.output_dtype))
+        if probe.dtype in FLOATS:
+            self.output_dtype = probe.dtype
+        was_meta = self.weight.is_meta
+        super()._apply(fn, recurse)
+        if was_meta:
+            _ask_for_huge_pages(self.weight)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name, number in self._numbers.items():
+            destination[prefix + plain_checkpoint.key(name)] = self.table(name)
+            destination[prefix + plain_checkpoint.key(name, "format")] = checkpoint.record(self._layout, number)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        # Distributed checkpoint passes a module's own buffers back to it, beside the saved ones.
+        saved = {key: value for key, value in state_dict.items() if key.startswith(prefix) and value is not self.weight}
+        found = checkpoint.match(self._layout, saved, prefix)
+        missing_keys += found.missing
+        unexpected_keys += found.unexpected
+        error_msgs += found.errors
+        if found.errors or not found.tables:
+            return
+        if local_metadata.get("assign_to_params_buffers"):
+            # The tables share one buffer, so `assign=True` takes the checkpoint's device, and then copies.
+            device = next(iter(found.tables.values())).device
+            if self.weight.is_meta and found.missing:
+                error_msgs.append(f"assign=True on the meta device needs every table, but {found.missing} are missing")
+                return
+            self.weight = _allocate(self._layout.size, device) if self.weight.is_meta else self.weight.to(device)
+        for name, packed in found.tables.items():
+            self.load_packed(name, packed)
+
+
+def _allocate(size: int, device: torch.device | str | int | None) -> Tensor:
+    weight = torch.empty(size, dtype=torch.uint8, device=device)
+    _ask_for_huge_pages(weight)
+    return weight
+
+
+def _ask_for_huge_pages(weight: Tensor) -> None:
+    """On small pages nearly every random row misses the TLB. The advice takes effect on memory not yet written."""
+    if sys.platform == "linux" and weight.is_cpu and unobserved(weight) and weight.nbytes >= 2 * _HUGE_PAGE:
+        skip = -weight.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(weight.data_ptr() + skip), ctypes.c_size_t(weight.nbytes - skip)
+        _libc().madvise(start, size, mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

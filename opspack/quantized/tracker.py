@@ -1,0 +1,126 @@
+"""`RowTracker`, and the op that flags the rows of an update."""
+
+import weakref
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from opspack.meta import quantized as meta
+from opspack.quantized import codec
+from opspack.quantized.layout import Format, choose_formats
+from opspack.runtime import cpu, cuda
+from opspack.runtime.dispatch import Backends
+from opspack.runtime.eager import unobserved
+from opspack.tbe.arguments import layout_fields
+from opspack.tbe.layout import Layout
+from opspack.tbe.module import UPDATE_OBSERVERS, TableBatchedEmbedding
+from opspack.tbe.records import Sorted
+
+_THREADS = 256
+
+
+def _fields(layout: Layout, flags: Tensor, entries: Tensor, segments: Tensor) -> tuple[int, ...]:
+    """`MarkArgs` of `mark.h`."""
+    return *layout_fields(layout, flags.device), entries.data_ptr(), segments.data_ptr(), len(entries), flags.data_ptr()
+
+
+def _on_cpu(layout: Layout, flags: Tensor, entries: Tensor, segments: Tensor) -> None:
+    cpu.kernel("quantized/mark.cpp", "mark_rows")(*_fields(layout, flags, entries, segments))
+
+
+def _on_cuda(layout: Layout, flags: Tensor, entries: Tensor, segments: Tensor) -> None:
+    kernel = cuda.kernel(flags.device, "quantized/mark.cu", "mark_rows")
+    kernel(-(-len(entries) // _THREADS), _THREADS, *_fields(layout, flags, entries, segments))
+
+
+def _reference(layout: Layout, flags: Tensor, entries: Tensor, segments: Tensor) -> None:
+    for own, (start, count) in zip(layout.split_rows(flags), segments.tolist(), strict=True):
+        own[entries[start : start + count, 0].long()] = True
+
+
+_backends = Backends(_on_cuda, _on_cpu, _reference)
+
+
+def _run_mark_rows(flags: Tensor, entries: Tensor, segments: Tensor, spec: str) -> None:
+    """Sets the flag of each row in a sorted batch."""
+    meta.mark_rows(flags, entries, segments, spec)
+    _backends(flags.device, Layout.of(spec), flags, entries, segments)
+
+
+_mark_rows = torch.library.custom_op("opspack::mark_rows_", _run_mark_rows, mutates_args=("flags",))
+_mark_rows.register_fake(meta.mark_rows)
+
+
+class RowTracker:
+    """Records which rows of a training module change, so that only those need to be sent to its served copies.
+
+    It takes a byte for each row on the module's device, and adds one kernel to each step, with no host sync. It starts
+    with no row changed, and stops when it is deleted. To have a CUDA graph's steps tracked, make it before the capture
+    and keep it as long as the graph.
+    """
+
+    _seen: tuple[int, torch.dtype]  # The weight's version and dtype when it was last accounted for.
+
+    def __init__(self, module: TableBatchedEmbedding) -> None:
+        if not isinstance(module, TableBatchedEmbedding):
+            raise TypeError(
+                f"module must be a TableBatchedEmbedding, got {type(module).__name__}; pass the trained one"
+            )
+        self._module, self._layout = module, module._layout
+        self._flags = torch.zeros(self._layout.total_rows, dtype=torch.bool, device=module.weight.device)
+        self._all_changed = False
+        self._attach()
+
+    def take(self, formats: str | Mapping[str, str] | None = None) -> dict[str, tuple[Tensor, Tensor]]:
+        """The rows that have changed since the last call: for each table that has any, their numbers and their values.
+
+        The values are for `update_rows`. Given the `formats` of the served copy, they are packed instead, for
+        `update_packed_rows`, and so are smaller. This waits for the GPU.
+        """
+        layout, weight = self._layout, self._module.weight
+        chosen = [None] * len(layout.tables) if formats is None else choose_formats(layout, formats)
+        if weight is not self._weight():
+            self._detach()
+            self._attach()
+            self._all_changed = True
+        if self._all_changed or (weight._version, weight.dtype) != self._seen:
+            self._flags.fill_(True)
+        changes = {}
+        for table, flags, format in zip(layout.tables, layout.split_rows(self._flags), chosen, strict=True):
+            if len(rows := flags.nonzero()[:, 0]):
+                source = self._module.table(table.name)
+                rows = rows.to(source.device)
+                changes[table.name] = rows, source[rows] if format is None else _pack_rows(source, rows, format)
+        self._flags.zero_()  # Only now, so that a failure above loses no change.
+        self._all_changed, self._seen = False, (weight._version, weight.dtype)
+        return changes
+
+    def _attach(self) -> None:
+        weight, observe = self._module.weight, weakref.WeakMethod(self._observe)
+
+        def observer(touched: Sorted | None) -> None:
+            if method := observe():
+                method(touched)
+
+        observers = UPDATE_OBSERVERS.setdefault(weight, [])
+        observers.append(observer)
+        self._detach = weakref.finalize(self, observers.remove, observer)
+        self._weight, self._seen = weakref.ref(weight), (weight._version, weight.dtype)
+
+    def _observe(self, touched: Sorted | None) -> None:
+        weight, (version, dtype) = self._module.weight, self._seen
+        # An update counts as one version. Any more are writes by something else, such as a torch.optim optimizer.
+        self._all_changed |= touched is None or weight._version > version + 1 or weight.dtype != dtype
+        self._seen = weight._version, weight.dtype
+        if touched is not None:
+            self._flags = self._flags.to(touched.entries.device)
+            run = _run_mark_rows if unobserved(self._flags, touched.entries) else _mark_rows
+            run(self._flags, touched.entries, touched.segments, self._layout.spec)
+
+
+def _pack_rows(source: Tensor, rows: Tensor, format: Format) -> Tensor:
+    packed = source.new_empty((len(rows), format.row_bytes(source.shape[1])), dtype=torch.uint8)
+    for piece in codec.pieces(len(rows), source.shape[1]):
+        packed[piece] = codec.pack(source[rows[piece]], format)
+    return packed

@@ -1,4 +1,6 @@
+import ctypes
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,6 +28,10 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def fbgemm():
+    # Beside a CUDA build of torch, FBGEMM's CPU wheel otherwise binds to a copy of cpuinfo that was never filled in,
+    # finds no AVX2, and runs scalar code at a tenth of its speed.
+    if (library := Path(torch.__file__).parent / "lib/libtorch.so").exists():
+        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
     return pytest.importorskip("fbgemm_gpu", reason="FBGEMM is not installed", exc_type=(ImportError, OSError))
 
 

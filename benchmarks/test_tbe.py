@@ -77,6 +77,8 @@ def test_standard(request, measure, device, case, name, what):
 def test_random(request, measure, device, case, name, what):
     if device == "cpu":
         pytest.skip("FBGEMM has no Adam on the CPU")
+    if name.startswith("fbgemm") and (what, RANDOM[case].optimizer, RANDOM[case].dtype) == ("step", "Adam", torch.half):
+        pytest.skip("FBGEMM 1.6 raises in Adam on fp16 tables")
     run_case(request, measure, device, "random", case, name, what)
 
 

@@ -122,7 +122,11 @@ def sort(
 ) -> tuple[Tensor, Tensor, Tensor]:
     layout = Layout.of(spec)
     output_shape(layout, indices, offsets, per_sample_weights, indices.device)
-    scaled = per_sample_weights is not None or layout.pooling == "mean"
+    return empty_sorted_for(layout, indices, per_sample_weights)
+
+
+def empty_sorted_for(layout: Layout, indices: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    scaled = weights is not None or layout.pooling == "mean"
     return _empty_sorted(indices, indices.shape[0], scaled, len(layout.tables))
 
 

@@ -20,7 +20,7 @@ CUDA_KERNEL(tbe_forward_unpooled, LookupArgs, 128, 8) {
   }
 
   with_vector(dim, [&](auto vector) {
-    constexpr int V = decltype(vector)::kValue;
+    constexpr int V = decltype(vector)::kValue, kDepth = kDepthFor<V>;
     const int groups = kWarp >> group_bits(dim), group = lane_id() >> group_bits(dim);
     for (int done = 0; done < count; done += groups * kDepth) {
       for (int slice = 0; slice < slice_count(dim); ++slice) {

@@ -4,13 +4,7 @@
 // groups split the lookups of those bags evenly, so short bags share a group and a long bag spreads over all of them.
 #include "tbe/lookup.cuh"
 
-#ifndef BLOCKS
-#define BLOCKS 4
-#endif
-#ifndef THREADS
-#define THREADS 256
-#endif
-constexpr int kThreads = THREADS;
+constexpr int kThreads = 128;
 constexpr u32 kWindow = 4 * kThreads;  // Bags whose offsets are in shared memory at a time.
 
 struct Share {
@@ -98,7 +92,7 @@ INLINE void pool_window(const LookupArgs& a, const Feature& feature, int slice, 
   }
 }
 
-CUDA_KERNEL(tbe_forward_v2, LookupArgs, kThreads, BLOCKS) {
+CUDA_KERNEL(tbe_forward_v2, LookupArgs, kThreads, 8) {
   __shared__ u32 starts[kWindow + 1];
   __shared__ float carries[kPerLane][kThreads];
   const Share share = find_share(a);

@@ -5,15 +5,21 @@
 #include "tbe/lanes.cuh"
 #include "tbe/lookup.h"
 
-#ifndef DEPTH
-#define DEPTH 4
+#ifndef DEPTH1
+#define DEPTH1 2
 #endif
-constexpr int kDepth = DEPTH;  // Rows that a lane group has in flight.
+#ifndef OUT
+#define OUT kStream
+#endif
+// Rows that a lane group has in flight. A row that is read element by element takes a register for each.
+template <int V>
+constexpr int kDepthFor = V == 1 ? DEPTH1 : 4;
 
 // Calls `visit(position, piece, weight)` for a lane group's `range` of lookups, in order. The whole warp calls it, with
 // a range per group. To keep the groups in step it also visits positions past the range, with a piece of zeros.
 template <int V, class Visit>
 INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Lane<V>& lane, Range range, Visit visit) {
+  constexpr int kDepth = kDepthFor<V>;
   const int group = 1 << group_bits(feature.dim), member = lane_id() & (group - 1);
   const u32 longest = warp_max(range.size());
   for (u32 done = 0; done < longest; done += group * kDepth) {
@@ -62,11 +68,11 @@ INLINE void store_bag(const LookupArgs& a, const Feature& feature, const Lane<V>
   OUTPUT* row = output_row(a, feature, sample);
   const int alignment = feature.column | int(a.layout.width);
   if (OUTPUT_VECTOR >= V || alignment % V == 0) {
-    sum.store<Access::kStream>(row, lane);
+    sum.store<Access::OUT>(row, lane);
   } else if (V == 8 && (OUTPUT_VECTOR >= 4 || alignment % 4 == 0)) {
-    sum.store_by<Access::kStream, V == 8 ? 4 : 1>(row, lane);
+    sum.store_by<Access::OUT, V == 8 ? 4 : 1>(row, lane);
   } else {
-    sum.store_by<Access::kStream, 1>(row, lane);
+    sum.store_by<Access::OUT, 1>(row, lane);
   }
 }
 

@@ -8,10 +8,6 @@
 #define SCALED (MEAN || WEIGHTED)
 #include "tbe/sort_tile.cuh"
 
-#ifndef BLOCKS
-#define BLOCKS 3
-#endif
-
 // A table's place among the entries, before padding and bad ids are dropped.
 struct alignas(16) Extent {
   u32 table, rows, start, size;
@@ -177,6 +173,9 @@ struct Tile {
   }
 };
 
+// A block for each bundle of each pass.
+CUDA_KERNEL(tbe_sort_clear, SortArgs, kThreads, 6) { a.bundle_counts[u64(blockIdx.x) * kThreads + threadIdx.x] = Bins{}; }
+
 CUDA_KERNEL(tbe_sort_keys, SortArgs, kThreads, 6) {
   const Tile tile(a, find_extent(a, [](const Extent& e) { return blockIdx.x - first_block(e) < tile_count(e.size); }));
   if (threadIdx.x == 0) {
@@ -195,7 +194,7 @@ CUDA_KERNEL(tbe_sort_count, SortArgs, kThreads, 6) {
   tile.publish(a, count_entries(input_of(a, tile.extent, a.pass).entries + tile.start, tile.count, tile.digits, a.pass));
 }
 
-CUDA_KERNEL(tbe_sort_move, SortArgs, kThreads, BLOCKS) {
+CUDA_KERNEL(tbe_sort_move, SortArgs, kThreads, 3) {
   const Tile tile(a, a.extents[blockIdx.x]);
   if (tile.count == 0) return;
   Bins totals, earlier;

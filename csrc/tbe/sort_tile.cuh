@@ -5,11 +5,8 @@
 #include "common/cuda.cuh"
 #include "tbe/sorted.h"
 
-#ifndef ITEMS
-#define ITEMS 16
-#endif
 constexpr int kThreads = 256, kWarps = kThreads / kWarp;
-constexpr int kItems = ITEMS;  // Entries of a tile in each thread.
+constexpr int kItems = 16;  // Entries of a tile in each thread.
 constexpr u32 kTile = kThreads * kItems;
 constexpr int kDigitBits = 10, kBins = 1 << kDigitBits;
 
@@ -83,11 +80,8 @@ INLINE Bins count_entries(const Entry* entries, u32 count, Digits digits, int pa
   });
 }
 
-// The lanes that are `present` and have this lane's digit.
-INLINE u32 lanes_with_digit(u32 digit, int bits, bool present) {
-#ifdef MATCH
-  return __match_any_sync(kAllLanes, present ? digit : kBins);
-#endif
+// The lanes that are `present` and have this lane's digit. Ballots are faster than `__match_any_sync` on many digits.
+INLINE u32 lanes_with_digit(u32 digit, bool present) {
   u32 peers = __ballot_sync(kAllLanes, present);
 #pragma unroll
   for (int bit = 0; bit < kDigitBits; ++bit) {
@@ -137,7 +131,7 @@ INLINE u32 move_tile(Buffer source, u32 count, Buffer target, Digits digits, int
   for (int i = 0; i < kItems; ++i) {
     if (i >= rounds) break;
     const bool present = entries[i].row != kNoRow;
-    const u32 digit = digits.of(entries[i].row, pass), peers = lanes_with_digit(digit, digits.bits, present);
+    const u32 digit = digits.of(entries[i].row, pass), peers = lanes_with_digit(digit, present);
     ranks[i] = seen[digit] + __popc(peers & lanes_below());
     __syncwarp();
     if (present && peers >> lane_id() == 1) seen[digit] = ranks[i] + 1;

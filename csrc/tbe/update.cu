@@ -7,22 +7,12 @@
 // Macros: PLACE, an unsigned type that can index the gradient.
 #include "tbe/update_row.cuh"
 
-#ifndef BLOCKS
-#define BLOCKS 12
-#endif
-#ifndef SHORT
-#define SHORT 16
-#endif
-#ifndef AHEAD
-#define AHEAD 1
-#endif
-#ifndef CHUNK
-#define CHUNK 64
-#endif
 constexpr int kThreads = 64, kPlanThreads = 256;
-constexpr u32 kChunk = CHUNK;              // Entries in a full chunk. Short of workspace, a wide table gets more.
+// 16-bit rows gain more from occupancy than they lose to a few spills, unless states fill the registers too.
+constexpr int kBlocks = sizeof(WEIGHT) == 2 && RULE::kStates == 0 ? 16 : 12;
+constexpr u32 kChunk = 128;              // Entries in a full chunk. Short of workspace, a wide table gets more.
 constexpr u32 kWindow = kChunk + kWarp;  // Entries staged in shared memory.
-constexpr u32 kShortRun = SHORT;
+constexpr u32 kShortRun = 32;
 constexpr u32 kFanIn = 16;
 
 struct alignas(16) Chunks {
@@ -64,7 +54,8 @@ CUDA_KERNEL(tbe_update_plan, UpdateArgs, kPlanThreads, 1) {
   u64 chunks_before = 0, floats_before = 0;
   for (int base = 0; base <= tables; base += kPlanThreads) {
     const int t = base + threadIdx.x, dim = t < tables ? a.u.layout.tables[t].dim : 1;
-    const u64 size_for_work = lesser<u64>(ceil_div<u64>(all_work, a.wanted_chunks * lanes(dim)), kChunk);
+    const u64 full = lanes(dim) > 8 ? kChunk / 2 : kChunk;  // Few wide rows fit in a warp at a time.
+    const u64 size_for_work = lesser(ceil_div<u64>(all_work, a.wanted_chunks * lanes(dim)), full);
     const u32 size = u32(greater<u64>(greater(size_for_work, size_for_room), greater(16 / slice_count(dim), 2)));
     const u64 chunks = t < tables ? ceil_div(a.u.sorted.segments[t].count, size) : 0;
     u64 added_chunks, added_floats;
@@ -153,7 +144,7 @@ struct ChunkUpdate {
       const u32 run = lesser(base + group, end - 1), start = window.run_starts[run];
       const u32 length = window.run_starts[run + 1] - start;
       const bool active = base + group < end && length <= kShortRun;
-      if (AHEAD && RULE::kUpdates && run + AHEAD * groups < end) prefetch_row(window.run_rows[run + AHEAD * groups]);
+      if (RULE::kUpdates && run + groups < end) prefetch_row(window.run_rows[run + groups]);
       if (!__any_sync(kAllLanes, active)) continue;
       deliver<V>(a.u, step, table, {active, window.run_rows[run], segment.start + begin + start, nullptr}, [&](auto lane) {
         return sum_terms<Access::kReadOnly, GRAD>(lane, active ? length : 0, [&](u32 i) { return staged(start + i); });
@@ -241,7 +232,7 @@ struct ChunkUpdate {
   }
 };
 
-CUDA_KERNEL(tbe_update, UpdateArgs, kThreads, BLOCKS) {
+CUDA_KERNEL(tbe_update, UpdateArgs, kThreads, kBlocks) {
   __shared__ Window windows[kThreads / kWarp];
   const Layout& layout = a.u.layout;
   const u32 chunk = blockIdx.x * (kThreads / kWarp) + warp_id();

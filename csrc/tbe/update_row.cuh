@@ -5,13 +5,6 @@
 #include "tbe/lanes.cuh"
 #include "tbe/update.h"
 
-#ifndef DEPTH
-#define DEPTH 4
-#endif
-#ifndef ROW_ACCESS
-#define ROW_ACCESS kStream
-#endif
-
 template <class T>
 struct Term {
   const T* row;
@@ -21,7 +14,8 @@ struct Term {
 // Adds up `count` terms in order, a few in flight. The whole warp calls it, with a count per lane group.
 template <Access How, class T, int V, class Terms>
 INLINE Values sum_terms(const Lane<V>& lane, u32 count, Terms term) {
-  constexpr int kDepth = V == 1 ? 2 : sizeof(T) == 2 ? DEPTH : DEPTH / 2;
+  // Four terms in fp32 take 32 registers, which only a kernel with no states or 16-bit rows to unpack can spare.
+  constexpr int kDepth = V > 1 && (sizeof(T) == 2 || (sizeof(WEIGHT) == 4 && RULE::kStates == 0)) ? 4 : 2;
   Values sum;
   const auto add = [&](u32 done, auto depth) {
     constexpr int kCount = decltype(depth)::kValue;
@@ -97,10 +91,10 @@ INLINE void deliver(const Update& u, const Step& step, const Table& table, Targe
       const Lane<V> lane(table.dim, slice);
       Piece<WEIGHT, V> weight;
       Piece<float, V> states[R::kStates + 1];
-      weight.template load<Access::ROW_ACCESS>(data.weight, lane, updates && R::kUpdates);
+      weight.template load<Access::kStream>(data.weight, lane, updates && R::kUpdates);
 #pragma unroll
       for (int s = 0; s < R::kStates; ++s) {
-        states[s].template load<Access::ROW_ACCESS>(data.states[s], lane, updates && (round == 1 || R::kMeasuresStates));
+        states[s].template load<Access::kStream>(data.states[s], lane, updates && (round == 1 || R::kMeasuresStates));
       }
       Values g = sum(lane);
       if (target.partial != nullptr) {
@@ -135,9 +129,9 @@ INLINE void deliver(const Update& u, const Step& step, const Table& table, Targe
 #pragma unroll
           for (int s = 0; s < R::kStates; ++s) next[s].at[e] = own[s];
         }
-        w.store<Access::ROW_ACCESS>(data.weight, lane);
+        w.store<Access::kStream>(data.weight, lane);
 #pragma unroll
-        for (int s = 0; s < R::kStates; ++s) next[s].template store<Access::ROW_ACCESS>(data.states[s], lane);
+        for (int s = 0; s < R::kStates; ++s) next[s].template store<Access::kStream>(data.states[s], lane);
       }
     }
   }

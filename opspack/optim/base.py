@@ -7,16 +7,19 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from opspack.optim.group import Group, check_options
 from opspack.optim.state import State
 from opspack.runtime import faults
+from opspack.runtime.eager import unobserved
 from opspack.tbe.checkpoint import shape_problem, version_problem
 from opspack.tbe.module import IN_BACKWARD_HOOKS
 
 FORMAT_VERSION = 1
 """Of state dicts. It is an option of each parameter group, which is where distributed checkpoint preserves it."""
+
+_GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -67,8 +70,7 @@ class RowOptimizer(torch.optim.Optimizer):
                 raise RuntimeError(
                     "the in_backward=True optimizer of these tables was deleted; keep it alive, or make another"
                 )
-            with torch.no_grad():
-                optimizer._update(weight, group)
+            optimizer._update(weight, group)
             weight.grad = None
 
         return parameter.register_post_accumulate_grad_hook(update)
@@ -80,9 +82,22 @@ class RowOptimizer(torch.optim.Optimizer):
         assert parameter.grad is not None
         state.update(parameter, parameter.grad, group)
 
-    @torch._disable_dynamo  # A table's step is already two fused kernels, and tracing would specialise on the rate.
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, and returns the result of `closure` if there is one."""
+        hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
+        return self._step(closure) if unobserved() and not hooked else self._wrapped_step(closure)
+
+    # torch's wrapper for hooks and the profiler takes longer than a small update, so `step` adds it only when needed.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not (set_to_none and unobserved()):
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -91,10 +106,12 @@ class RowOptimizer(torch.optim.Optimizer):
         due = [(p, group) for group in self.param_groups for p in group["params"] if p.grad is not None]
         if self._in_backward:
             self._refuse_misuse([parameter for parameter, _ in due])
-        with torch.no_grad():
-            for parameter, group in due:
-                self._update(parameter, group)  # type: ignore[arg-type]
+        for parameter, group in due:
+            self._update(parameter, group)  # type: ignore[arg-type]
         return loss
+
+    # A table's step is already two fused kernels, and tracing would specialise on the rate.
+    _wrapped_step = torch._disable_dynamo(torch.optim.Optimizer.profile_hook_step(_step))
 
     def _refuse_misuse(self, due: list[Tensor]) -> None:
         if hasattr(self, "found_inf"):

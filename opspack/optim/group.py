@@ -32,11 +32,20 @@ class Group(dict[str, Any]):
         super().update(*args, **kwargs)
         self._send()
 
+    def __ior__(self, other: Any) -> "Group":  # type: ignore[override, misc]
+        self.update(other)
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Group, (dict(self),)
 
     def settings(self, device: torch.device) -> Tensor:
         """The settings tensor on `device`, up to date."""
+        if device in self._mirrors and None not in self._mirrors[device][1]:
+            return self._mirrors[device][0]  # Only tensors can change without an assignment.
+        return self._refresh(device)
+
+    def _refresh(self, device: torch.device) -> Tensor:
         if device not in self._mirrors:
             self._mirrors[device] = new_settings(device), [0.0] * len(SETTINGS)
         tensor, sent = self._mirrors[device]
@@ -52,11 +61,13 @@ class Group(dict[str, Any]):
             elif value != sent[i]:
                 tensor[i].fill_(value)
                 sent[i] = value
+        if isinstance(betas, list):  # It too may change in place.
+            sent[SETTINGS.index("beta1")] = None
         return tensor
 
     def _send(self) -> None:
         for device in self._mirrors:
-            self.settings(device)
+            self._refresh(device)
 
 
 def _refuse_frozen(value: Tensor, device: torch.device) -> None:

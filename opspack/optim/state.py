@@ -98,14 +98,15 @@ class State:
                 self._update_rows(self.spec, rule, parameter, gradient, settings, stochastic)
                 notify_observers(parameter, Sorted(*gradient[1:4]))
             return
-        grad, step = grad.to_dense(), Step.next(settings, self.buffers[0])
-        grad = grad if limit is None else grad.clamp(-limit, limit)
-        if self.spec is None:
-            self._update_dense(RULES[rule], step, parameter, grad)
-        else:
-            self.release()
-            self._update_tables(RULES[rule], step, Layout.of(self.spec), parameter, grad, stochastic)
-            notify_observers(parameter, None)
+        with torch.no_grad():
+            grad, step = grad.to_dense(), Step.next(settings, self.buffers[0])
+            grad = grad if limit is None else grad.clamp(-limit, limit)
+            if self.spec is None:
+                self._update_dense(RULES[rule], step, parameter, grad)
+            else:
+                self.release()
+                self._update_tables(RULES[rule], step, Layout.of(self.spec), parameter, grad, stochastic)
+                notify_observers(parameter, None)
 
     def _update_rows(
         self, spec: str, rule: str, weight: Tensor, gradient: list[Tensor], settings: Tensor, stochastic: bool
@@ -115,9 +116,10 @@ class State:
         if unobserved(weight, gradient[0]) and gradient[0].device == weight.device:
             meta.check_weight(weight, Layout.of(spec))  # The rest is our own making.
             ops.run_update(weight, self.buffers, gradient, settings, spec, rule, stochastic)
-            torch.autograd.graph.increment_version(weight)
+            torch._C._increment_version((weight,))
         else:
-            ops.update_(weight, self.buffers, gradient, settings, spec, rule, stochastic)
+            with torch.no_grad():
+                ops.update_(weight, self.buffers, gradient, settings, spec, rule, stochastic)
         if self._cache:
             self._cache.note_update()
 

@@ -29,6 +29,7 @@ class Kernel:
         self._index = device.index
         self._api = driver.api()
         self._context = driver.context(device.index)
+        self._context_number = int(self._context)
         with driver.setup(device.index) as api:
             self._function = driver.checked(api.cuModuleGetFunction(_module(device.index, source), name.encode()))
 
@@ -41,7 +42,7 @@ class Kernel:
         buffer = array("q", (0, *fields))
         buffer[0] = (address := buffer.buffer_info()[0]) + 8
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        switch = int(api.cuCtxGetCurrent()[1]) != int(self._context)  # Another device, or a thread new to CUDA.
+        switch = int(api.cuCtxGetCurrent()[1]) != self._context_number  # Another device, or a thread new to CUDA.
         if switch:
             driver.checked(api.cuCtxPushCurrent(self._context))
         try:

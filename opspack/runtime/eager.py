@@ -21,7 +21,7 @@ def unobserved(*tensors: Tensor | None) -> bool:
         or torch.autograd._profiler_enabled()
     ):
         return False
-    for tensor in tensors:  # noqa: SIM110  (a generator would double the cost)
+    for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN_TYPES or not (tensor.is_cuda or tensor.is_cpu)):
             return False
     return True

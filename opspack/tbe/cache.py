@@ -24,6 +24,7 @@ from opspack.transfer import host_memory, rows
 _THREADS = 256  # `kAges` of cache.h.
 _ROUND_WORDS = 3 + _THREADS // 2  # `Round`, in int64.
 
+_NO_CACHE = contextlib.nullcontext()
 _caches: weakref.WeakValueDictionary[int, "RowCache"] = weakref.WeakValueDictionary()
 
 
@@ -51,7 +52,7 @@ def find(weight: Tensor) -> "RowCache | None":
 def using(weight: Tensor) -> contextlib.AbstractContextManager["RowCache | None"]:
     """The weight's cache, if it has one, for the kernels that are queued inside the block."""
     cache = find(weight)
-    return contextlib.nullcontext() if cache is None else cache.turn()
+    return _NO_CACHE if cache is None else cache.turn()
 
 
 class RowCache:

@@ -1,8 +1,6 @@
 """Sizes the grids and workspaces of the CUDA embedding kernels, and launches them. Nothing here waits for the GPU."""
 
 import functools
-from collections.abc import Iterable
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -16,12 +14,13 @@ from opspack.tbe.records import Gradient, Lookups, Sorted, Target
 
 # These mirror constants of the kernels.
 _SLICE = 256
-_V2_THREADS = 256
+_V2_THREADS = 128
 _SORT_THREADS, _SORT_TILE, _SORT_DIGIT_BITS = 256, 4096, 10
-_UPDATE_WARPS, _UPDATE_CHUNK = 2, 64
+_UPDATE_WARPS, _UPDATE_CHUNK = 2, 128
 
 _UPDATE_WANTED_CHUNKS = 8192  # Not scaled by the GPU's size, so that the order of sums is the same on every model.
 _V2_STEPS = 64
+_V1_MOST_THREADS = 200_000
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -57,22 +56,29 @@ class _Shape:
 _shape = functools.cache(_Shape)
 
 
-def _vectors(wanted: Iterable[int], element_size: int, addresses: int) -> int:
-    """The `VECTORS` macro. `addresses` is the bitwise or of those of the tables and their states."""
-    return 1 if addresses % 16 else sum({min(vector, 16 // element_size) for vector in wanted})
+@functools.cache
+def _vectors(wanted: frozenset[int], element_size: int, misalignment: int) -> int:
+    """The `VECTORS` macro. `misalignment` is not 0 unless the tables and their states start at multiples of 16."""
+    return 1 if misalignment else sum({min(vector, 16 // element_size) for vector in wanted})
 
 
 def _workspace(device: torch.device, *sizes: int) -> tuple[Tensor, list[int]]:
     """One allocation, to be held until the launches are queued, and the addresses of regions of `sizes` bytes."""
-    *starts, total = accumulate((size + -size % 128 for size in sizes), initial=0)
-    memory = torch.empty(total, dtype=torch.uint8, device=device)
-    base = memory.data_ptr()
-    return memory, [base + start for start in starts]
+    memory = torch.empty(sum(sizes) + 128 * len(sizes), dtype=torch.uint8, device=device)
+    starts = [memory.data_ptr()]
+    for size in sizes[:-1]:
+        starts.append(starts[-1] + size + -size % 128)
+    return memory, starts
 
 
 def choose_version(layout: Layout, batch: int, lookups: int) -> str:
-    """The forward kernel that `kernel="auto"` takes."""
-    return "v1" if lookups <= 2 * batch * len(layout.feature_dims) and _shape(layout).widest <= _SLICE else "v2"
+    """The forward kernel that `kernel="auto"` takes.
+
+    v2's set-up, a microsecond or two, pays unless bags are short and so few that v1 has them all in flight at once.
+    """
+    shape = _shape(layout)
+    short = lookups <= 2 * batch * len(layout.feature_dims) and shape.widest <= _SLICE
+    return "v1" if short and batch * shape.lanes <= _V1_MOST_THREADS else "v2"
 
 
 def _read_rows(
@@ -92,7 +98,7 @@ def _read_rows(
         f"tbe_{name}",
         WEIGHT=weight.dtype,
         OUTPUT=output.dtype,
-        VECTORS=_vectors(shape.row_vectors, weight.element_size(), weight.data_ptr()),
+        VECTORS=_vectors(shape.row_vectors, weight.element_size(), weight.data_ptr() % 16),
         CACHED=cache is not None,
         OUTPUT_VECTOR=shape.output_vector,
         **arguments.lookup_macros(layout, lookups),
@@ -162,10 +168,13 @@ def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
         return
     blocks, bins, passes = count // _SORT_TILE + tables, 1 << _SORT_DIGIT_BITS, _shape(layout).sort_passes
     bundle_bits = max(3, blocks.bit_length() // 2 - 1)
-    bundles = torch.zeros(passes, (blocks >> bundle_bits) + tables + 1, bins, dtype=torch.int32, device=device)
-    _held, regions = _workspace(device, *spare_sizes, 16 * blocks, 2 * bins * blocks)
+    bundles = (blocks >> bundle_bits) + tables + 1
+    _held, (*regions, counts) = _workspace(
+        device, *spare_sizes, 16 * blocks, 2 * bins * blocks, 4 * bins * bundles * passes
+    )
+    launch("tbe_sort_clear", bundles * passes, *regions, counts, 0, 0)
     for number in range(passes):
-        rest = *regions, bundles.data_ptr() + 4 * number * bundles.stride(0), bundle_bits, number
+        rest = *regions, counts + 4 * bins * bundles * number, bundle_bits, number
         launch("tbe_sort_count" if number else "tbe_sort_keys", blocks, *rest)
         launch("tbe_sort_move", blocks, *rest)
 
@@ -189,7 +198,7 @@ def update(layout: Layout, gradient: Gradient, target: Target, cache: RowCache |
         element_size = max(element_size, target.weight.element_size())
         addresses = functools.reduce(int.__or__, map(address, target.element_states), target.weight.data_ptr())
     macros = {
-        "VECTORS": _vectors(shape.grad_vectors, element_size, addresses),
+        "VECTORS": _vectors(shape.grad_vectors, element_size, addresses % 16),
         "WIDE": shape.widest > _SLICE,
         "PLACE": "u32" if grad.shape[0] * grad.stride(0) + layout.width < 2**32 else "u64",
         **arguments.update_macros(layout, gradient, target, cache is not None),
@@ -198,7 +207,7 @@ def update(layout: Layout, gradient: Gradient, target: Target, cache: RowCache |
     run = cuda.kernel(device, "tbe/update.cu", "tbe_update", **macros)
 
     smallest = max(16 // _ceil_div(shape.widest, _SLICE), 2)
-    chunks = min(count // smallest, _UPDATE_WANTED_CHUNKS + count // _UPDATE_CHUNK) + tables
+    chunks = min(count // smallest, _UPDATE_WANTED_CHUNKS + 2 * count // _UPDATE_CHUNK) + tables
     # Floats for partial sums: two rows a chunk, but no more than 16 bytes a lookup once chunks fill the GPU.
     ample = max(2 * _SLICE * count // _UPDATE_CHUNK + 1, 2 * _UPDATE_WANTED_CHUNKS * min(shape.widest, 1024))
     room = min(2 * shape.widest * chunks, ample)

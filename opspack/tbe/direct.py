@@ -8,6 +8,7 @@ from torch import Tensor
 from opspack.runtime.eager import unobserved
 from opspack.tbe import ops
 from opspack.tbe.gradient import RowGradient
+from opspack.tbe.layout import Layout
 from opspack.tbe.parts import Contents, Part
 
 
@@ -24,8 +25,12 @@ class _Lookup(torch.autograd.Function):
         if ctx.needs_input_grad[3] or torch.is_grad_enabled() or not unobserved(grad):
             return ops.lookup_backward(ctx, grad)
         indices, offsets, per_sample_weights, _ = ctx.saved_tensors
-        part = Part.of([grad, *ops.run_sort(indices, offsets, per_sample_weights, ctx.spec)])
+        part = Part.of([grad, *ops.sort_checked(indices, offsets, per_sample_weights, Layout.of(ctx.spec))])
         return RowGradient(Contents(ctx.spec, [part]), ctx.grad_dtype, grad.device), *(None,) * 6
+
+
+# `Function.apply` first prepares for functorch transforms, of which there are none here.
+_apply = super(torch.autograd.Function, _Lookup).apply  # type: ignore[misc]
 
 
 def lookup(
@@ -42,4 +47,4 @@ def lookup(
     weights_train = per_sample_weights is not None and per_sample_weights.requires_grad
     if token is None and not (torch.is_grad_enabled() and weights_train):
         return ops.run_lookup(*inputs)
-    return _Lookup.apply(*inputs)
+    return _apply(*inputs)

@@ -28,7 +28,7 @@ UPDATE_OBSERVERS = WeakIdKeyDictionary()
 
 
 def notify_observers(weight: Tensor, touched: Sorted | None) -> None:
-    for observer in UPDATE_OBSERVERS.get(weight, ()):
+    for observer in UPDATE_OBSERVERS.get(weight, ()) if UPDATE_OBSERVERS.data else ():
         observer(touched)
 
 
@@ -106,7 +106,7 @@ class TableBatchedEmbedding(nn.Module):
         """
         weight = self.weight
         trains = torch.is_grad_enabled() and weight.requires_grad and not _is_exporting()
-        if trains and not torch.compiler.is_compiling() and weight in IN_BACKWARD_HOOKS:
+        if trains and not torch.compiler.is_compiling() and IN_BACKWARD_HOOKS.data and weight in IN_BACKWARD_HOOKS:
             _refuse_ddp(weight)
         token = self._token if trains else None
         dtype = self.output_dtype or weight.dtype

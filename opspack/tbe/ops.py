@@ -93,16 +93,22 @@ def weights_grad(output_grad: Tensor, weight: Tensor, indices: Tensor, offsets: 
     return result
 
 
-def run_sort(
+@torch.library.custom_op("opspack::tbe_sort", mutates_args=())
+def sort(
     indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None, spec: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sorts a batch by table and row. The result, a `Sorted`, shares no memory with the caller's buffers."""
-    result = meta.sort(indices, offsets, per_sample_weights, spec)
-    _sort(indices.device, Layout.of(spec), Lookups.of(indices, offsets, per_sample_weights), Sorted(*result))
+    meta.output_shape(Layout.of(spec), indices, offsets, per_sample_weights, indices.device)
+    return sort_checked(indices, offsets, per_sample_weights, Layout.of(spec))
+
+
+def sort_checked(
+    indices: Tensor, offsets: Tensor, weights: Tensor | None, layout: Layout
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`sort` of a batch that has passed the checks of a lookup."""
+    result = meta.empty_sorted_for(layout, indices, weights)
+    _sort(indices.device, layout, Lookups.of(indices, offsets, weights), Sorted(*result))
     return result
-
-
-sort = torch.library.custom_op("opspack::tbe_sort", run_sort, mutates_args=())
 
 
 @torch.library.custom_op("opspack::tbe_merge", mutates_args=())

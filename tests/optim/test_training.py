@@ -246,3 +246,29 @@ def test_stock_optimizer_and_regulariser_are_right_but_dense(device):
     (plain.lookup(tables, *batch).sin().sum() + sum(table.square().sum() for table in tables)).backward()
     for number, table in enumerate(tables):
         plain.assert_close(module.table(f"t{number}"), table - 0.1 * table.grad)
+
+
+def test_step_hooks_and_the_profiler_see_the_step():
+    module, optimizer, twin = start("cpu")
+    batch, seen = plain.draw(ROWS, 8, 5), []
+    with optimizer.register_step_post_hook(lambda *arguments: seen.append(arguments[0])):
+        optimizer.step()
+    with torch.profiler.profile() as profile:
+        optimizer.step(lambda: loss(module, *batch).backward())
+    assert seen == [optimizer]
+    names = {event.name for event in profile.events()}
+    assert {"Optimizer.step#RowwiseAdagrad.step", "opspack::tbe_lookup", "opspack::tbe_update_"} <= names
+    loss(twin, *batch).backward()
+    twin.step()
+    twin.check(optimizer)
+
+
+def test_a_tensor_rate_may_change_in_place(device):
+    module, rate = plain.build(SHAPES, device), torch.tensor(0.1, device=device)
+    optimizer, twin = opspack.optim.SGD(module.parameters(), lr=rate), Twin(module, "SGD", lr=0.5)
+    batch = plain.draw(ROWS, 8, 5, device)
+    rate.fill_(0.5)
+    for model, stepper in (module, optimizer), (twin, twin):
+        loss(model, *batch).backward()
+        stepper.step()
+    twin.check()

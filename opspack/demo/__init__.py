@@ -1,1 +1,1 @@
-"""`python -m opspack.demo`: trains a small compiled DLRM. Its modules are not part of the public interface."""
+"""`python -m opspack.demo`: trains a small compiled model. Its modules are not part of the public interface."""

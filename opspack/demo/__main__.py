@@ -1,4 +1,4 @@
-"""Trains a small compiled DLRM to predict clicks, and reports its AUC on a random tenth held out."""
+"""Trains a small compiled model to predict clicks, and reports its AUC on a random tenth held out."""
 
 import argparse
 import statistics
@@ -10,17 +10,21 @@ import torch
 
 from opspack.demo import data, ratings
 from opspack.demo.model import DLRM
+from opspack.demo.sequence import SequenceModel
 from opspack.demo.training import CheckpointError, Run, held_out_auc
+
+_MODELS = {"dlrm": DLRM, "sequence": SequenceModel}
 
 
 def _arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m opspack.demo", description=__doc__)
     add = parser.add_argument
     add("file", nargs="?", type=Path, metavar="RATINGS_FILE", help="MovieLens ratings (default: generated clicks)")
+    add("--model", choices=_MODELS, default="dlrm", help="pool the history, or attend to it (default: dlrm)")
     add("--epochs", type=int, default=4, help="passes over the data, counting those in the checkpoint (default: 4)")
     add("--checkpoint", type=Path, help="saved after each epoch, and resumed if it exists (default: a temporary file)")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
-    add("--plain", action="store_true", help="train the same model on nn.EmbeddingBag and torch.optim, to compare")
+    add("--plain", action="store_true", help="train the same model in plain PyTorch, to compare")
     add("--seed", type=int, default=0, help="for the initial weights and the held-out tenth (default: 0)")
     arguments = parser.parse_args(argv)
     if arguments.epochs < 1:
@@ -52,7 +56,8 @@ def _train(arguments: argparse.Namespace, checkpoint: Path) -> None:
     # A temporary checkpoint is resumed half-way, into a fresh model and optimizer, to show that it works.
     for epochs in [arguments.epochs] if arguments.checkpoint else [arguments.epochs // 2, arguments.epochs]:
         torch.manual_seed(arguments.seed)
-        run = Run(DLRM(samples.user_count, samples.item_count, arguments.plain), samples, checkpoint, arguments.plain)
+        model = _MODELS[arguments.model](samples.user_count, samples.item_count, arguments.plain)
+        run = Run(model, samples, checkpoint, arguments.plain)
         run.train(epochs)
         rates += run.rates
     if rates:

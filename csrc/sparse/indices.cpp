@@ -1,0 +1,23 @@
+// See indices.h.
+#include "common/cpu.h"
+#include "sparse/indices.h"
+
+CPU_KERNEL(check_indices, CheckArgs) {
+  constexpr i64 kGrain = 1 << 16;
+  parallel_for(threads, ceil_div(a.count, kGrain), [&](i64 task) {
+    const CheckArgs own = a;  // A copy, which the stores cannot alias.
+    for (i64 i = task * kGrain; i < lesser((task + 1) * kGrain, own.count); ++i) own.check(i);
+  });
+}
+
+CPU_KERNEL(invert, InvertArgs) {
+  const InvertArgs own = a;
+  for (i64 i = 0; i < own.count; ++i) own.out[i] = -1;
+  for (i64 i = 0; i < own.count; ++i) {
+    own.invert(i, [](INDEX* address, INDEX value) {
+      const INDEX before = *address;
+      *address = value;
+      return before;
+    });
+  }
+}

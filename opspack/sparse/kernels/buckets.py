@@ -1,0 +1,170 @@
+"""Partitions ids by rank. See `csrc/sparse/bucketize.h`."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opspack.jagged.kernels import scan
+from opspack.jagged.kernels.offsets import ints_fields
+from opspack.jagged.problems import report_first
+from opspack.runtime import cpu, cuda, faults
+from opspack.runtime.dispatch import Backends, address
+from opspack.runtime.sources import Define
+from opspack.sparse import problems
+
+_THREADS = 128
+_WARPS = _THREADS // 32
+_WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "u64"}
+
+
+class Request(NamedTuple):
+    lengths: Tensor
+    ids: Tensor
+    weights: Tensor | None
+    block_sizes: Tensor
+    batch_sizes: Tensor | None
+    boundaries: Tensor | None
+    block_counts: Tensor | None
+    keeps_ids: Tensor | None
+    world: int
+    keeps_all_ids: bool
+
+
+class Result(NamedTuple):
+    """A tensor that is not wanted is empty."""
+
+    lengths: Tensor
+    ids: Tensor
+    weights: Tensor
+    positions: Tensor
+    places: Tensor
+    ranks: Tensor
+
+
+def _offsets(lengths: Tensor) -> Tensor:
+    offsets = lengths.new_empty(lengths.shape[0] + 1, dtype=torch.int64)
+    scan.cumsum(lengths.device, offsets, lengths, "complete")
+    return offsets
+
+
+def _word_bytes(r: Request) -> int:
+    if r.weights is None or not r.weights.numel():
+        return 4
+    return math.gcd(8, r.weights.element_size())
+
+
+def _defines(r: Request) -> dict[str, Define]:
+    return {"ID_BYTES": r.ids.element_size(), "LENGTH": r.lengths.dtype, "WORD": _WORDS[_word_bytes(r)]}
+
+
+def _arguments(
+    out: Result, r: Request, tile: int, tiles: int, shares: tuple[Tensor | None, ...]
+) -> tuple[list[Tensor | None], list[int]]:
+    """Tensors to keep until the kernels are queued, and their fields."""
+    count, bags, features = r.ids.shape[0], r.lengths.shape[0], r.block_sizes.shape[0]
+    positions = r.ids.new_empty(count) if out.positions.shape[0] else None
+    tensors = [
+        *(out.lengths.zero_(), out.ids, out.weights, out.positions, out.places if out.places.shape[0] else None),
+        *(out.ranks, r.ids.new_empty(count), positions, *shares, r.lengths, _offsets(r.lengths), r.ids, r.weights),
+        *(None if r.batch_sizes is None else _offsets(r.batch_sizes), r.keeps_ids),
+    ]
+    words = out.weights.nbytes // count // _word_bytes(r) if count else 0
+    return tensors, [
+        *map(address, tensors),
+        *(*ints_fields(r.block_sizes), *ints_fields(r.block_counts), *ints_fields(r.boundaries)),
+        *(r.keeps_all_ids, count, bags, features, bags // features, r.world, words, tile, tiles),
+        *(faults.slot(r.ids.device), problems.BUCKETIZE),
+    ]
+
+
+def _bucketize_cuda(out: Result, r: Request) -> None:
+    device, defines = r.ids.device, _defines(r)
+    route, move = (cuda.kernel(device, "sparse/bucketize.cu", name, **defines) for name in ("route_ids", "move_ids"))
+    tile = 256 * (r.world // 64 + 1)  # So there are at most a quarter as many shares as ids.
+    tiles = -(-r.ids.shape[0] // tile)
+    counts, places = (r.ids.new_empty((r.world + 1) * tiles, dtype=torch.int64) for _ in range(2))
+    _kept, fields = _arguments(out, r, tile, tiles, (counts, places))
+    blocks = -(-tiles // _WARPS)
+    route(max(blocks, min(r.lengths.shape[0] // (8 * _THREADS) + 1, 1024)), _THREADS, *fields)  # The rest only check.
+    scan.cumsum(device, places, counts, "exclusive")
+    move(blocks, _THREADS, *fields)
+
+
+def _bucketize_cpu(out: Result, r: Request) -> None:
+    kernel, count = cpu.kernel("sparse/bucketize.cpp", "bucketize", **_defines(r)), r.ids.shape[0]
+    tiles = min(4 * torch.get_num_threads(), count // (1 << 14) + 1)
+    _kept, fields = _arguments(out, r, -(-count // tiles), tiles, (None, None))
+    kernel(*fields)
+
+
+def _divide(ids: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
+    """The quotient and the remainder of int64s that are read as unsigned."""
+    quotient = (ids >> 1 & (2**63 - 1)) // divisor * 2
+    rest = ids - quotient * divisor
+    carry = (rest >= divisor) | (rest < 0)
+    return quotient + carry, rest - carry * divisor
+
+
+def _check_reference(r: Request) -> None:
+    code, total = problems.BUCKETIZE, r.lengths.sum()
+    report_first(code + problems.BAD_LENGTH, r.lengths < 0, r.lengths)
+    report_first(code + problems.TOO_MANY_IDS, total > len(r.ids), total, len(r.ids))
+    report_first(code + problems.BAD_BLOCK_SIZE, r.block_sizes < 0, r.block_sizes)
+    if r.block_counts is not None:
+        blocks = r.block_counts.long()
+        report_first(
+            code + problems.BAD_BLOCK_COUNT, (blocks < 1) | (blocks >= 2**31) | (blocks % r.world != 0), blocks
+        )
+    if r.batch_sizes is not None:
+        bags = r.batch_sizes.sum()
+        report_first(code + problems.BAD_BATCH_SIZE, r.batch_sizes < 0, r.batch_sizes)
+        report_first(code + problems.BATCH_MISMATCH, bags != len(r.lengths), bags, len(r.lengths))
+
+
+def _route_reference(r: Request, ids: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+    """The rank and the new id."""
+    size = r.block_sizes.long()[features]
+    world = torch.full_like(size, r.world)
+    blocks = world if r.block_counts is None else r.block_counts.long()[features]
+    turn, hashed = _divide(ids, blocks)
+    if r.boundaries is None:
+        block, _ = _divide(ids, size.clamp(min=1))
+        inside = (size > 0) & (block >= 0) & (block < blocks)
+        ranks = torch.where(inside, block, hashed) // (blocks // world)
+        return ranks, torch.where(inside, ids - ranks * (blocks // world) * size, turn)
+    boundaries = r.boundaries.long().view(-1, r.world + 1)[features]
+    key = torch.where(size > 0, ids, hashed * (boundaries[:, -1] // blocks))
+    ranks = (boundaries <= key[:, None]).sum(1) - 1
+    inside, (lap, spare_rank) = (ranks >= 0) & (ranks < r.world), _divide(key, world)
+    ranks = torch.where(inside, ranks, spare_rank)
+    within = torch.where(inside, ids - boundaries.gather(1, ranks[:, None])[:, 0], lap)
+    return ranks, torch.where(size > 0, within, turn)
+
+
+def _bucketize_reference(out: Result, r: Request) -> None:
+    _check_reference(r)
+    count, bags, device = len(r.ids), len(r.lengths), r.ids.device
+    batch_sizes = torch.full_like(r.block_sizes, bags // len(r.block_sizes)) if r.batch_sizes is None else r.batch_sizes
+    bag = torch.repeat_interleave(r.lengths.long())
+    features, held = torch.repeat_interleave(batch_sizes.long())[bag], len(bag)
+    ids = r.ids[:held].long()
+    ranks, routed = _route_reference(r, ids & (2**32 - 1) if r.ids.dtype == torch.int32 else ids, features)
+    if r.keeps_all_ids or r.keeps_ids is not None:
+        routed = ids if r.keeps_all_ids or r.keeps_ids is None else torch.where(r.keeps_ids[features], ids, routed)
+    out.lengths.copy_(torch.bincount(ranks * bags + bag, minlength=r.world * bags))
+    out.ranks.fill_(r.world)[:held] = ranks
+    order = out.ranks.argsort(stable=True)
+    out.ids.copy_(torch.cat([routed, r.ids[held:]])[order])
+    if r.weights is not None:
+        out.weights.copy_(r.weights[order])
+    if len(out.positions):
+        starts = torch.cat([(r.lengths.cumsum(0) - r.lengths)[bag], bag.new_full((count - held,), held)])
+        out.positions.copy_((torch.arange(count, device=device) - starts)[order])
+    if len(out.places):
+        out.places.copy_(order.argsort())
+
+
+bucketize = Backends(_bucketize_cuda, _bucketize_cpu, _bucketize_reference)
+"""`bucketize(device, result, request)`"""

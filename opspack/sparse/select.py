@@ -1,0 +1,115 @@
+"""Row gathers from many matrices at once. They check their indices, then compose ATen ops."""
+
+import math
+import operator
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opspack.meta import jagged as jagged_meta
+from opspack.meta import sparse as meta
+from opspack.sparse.bounds import checked
+
+
+def _no_rows(name: str, count: int) -> str:
+    return f"{name} has no rows, but {count} are to be selected from it; give it rows, or select none"
+
+
+def group_index_select_dim0(input_group: Sequence[Tensor], indices_group: Sequence[Tensor]) -> list[Tensor]:
+    """`input_group[i][indices_group[i]]` for each i."""
+    if len(input_group) != len(indices_group):
+        raise ValueError(
+            f"input_group has {len(input_group)} tensors but indices_group has {len(indices_group)}; give as many"
+        )
+    return [_select(number, *pair) for number, pair in enumerate(zip(input_group, indices_group, strict=True))]
+
+
+def _select(number: int, source: Tensor, indices: Tensor) -> Tensor:
+    name, indices_name = f"input_group[{number}]", f"indices_group[{number}]"
+    rows, count = jagged_meta.check_values(name, source), jagged_meta.check_ints(indices_name, indices, source)
+    jagged_meta.require((rows > 0) | (count == 0), lambda: _no_rows(name, count))
+    picks = checked(indices, rows, indices_name, f"len({name})")
+    # Unlike index_select's, this backward sums in fp32 and in a fixed order.
+    return F.embedding(picks, source.reshape(rows, math.prod(source.shape[1:]))).view(count, *source.shape[1:])
+
+
+def upload(numbers: Sequence[Any], device: torch.device) -> Tensor:
+    """Nested lists of ints as an int64 tensor on `device`, without waiting for that device."""
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu").to(device, non_blocking=device.type == "cuda")
+
+
+def spread(counts: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """For `total` items, `counts[i]` of them in run i: each one's run, and its position there."""
+    run = torch.repeat_interleave(counts, output_size=total)
+    return run, torch.arange(total, device=counts.device) - (counts.cumsum(0) - counts)[run]
+
+
+def batch_index_select_dim0(
+    inputs: Tensor,
+    indices: Tensor,
+    input_num_indices: Sequence[int],
+    input_rows: Sequence[int],
+    input_columns: Sequence[int],
+    permute_output_dim_0_1: bool = False,
+) -> Tensor:
+    """Selects rows from matrices that lie flat, one after another, in `inputs`.
+
+    Matrix i is `[input_rows[i], input_columns[i]]` and has the next `input_num_indices[i]` of `indices`. The result is
+    flat, matrix by matrix. With `permute_output_dim_0_1` it is `[indices of a matrix, sum(input_columns)]`, flattened.
+    """
+    counts, rows, columns = (
+        list(input_num_indices),
+        list(input_rows),
+        [operator.index(width) for width in input_columns],
+    )
+    _check_batch(inputs, indices, counts, rows, columns, permute_output_dim_0_1)
+    unit = math.gcd(*columns)  # Rows are gathered in pieces of this many elements.
+    if not unit:
+        return inputs[:0].clone()
+    units = [width // unit for width in columns]
+    firsts = list(accumulate([height * width for height, width in zip(rows, units, strict=True)], initial=0))[:-1]
+    of_count, of_rows, of_units, of_first = upload([counts, rows, units, firsts], inputs.device)
+    matrix = torch.repeat_interleave(of_count, output_size=indices.shape[0])
+    picks = checked(indices, of_rows[matrix], "indices", "its matrix's entry of input_rows")
+    starts = of_first[matrix] + picks * of_units[matrix]
+    if permute_output_dim_0_1:
+        owner, within = spread(of_units, sum(units))
+        pieces = starts.view(len(counts), counts[0]).t()[:, owner] + within
+    else:
+        owner, within = spread(of_units[matrix], sum([n * width for n, width in zip(counts, units, strict=True)]))
+        pieces = starts[owner] + within
+    return F.embedding(pieces.reshape(-1), inputs.reshape(inputs.shape[0] // unit, unit)).view(-1)
+
+
+def _check_batch(
+    inputs: Tensor, indices: Tensor, counts: list[int], rows: list[int], columns: list[int], by_sample: bool
+) -> None:
+    if not len(counts) == len(rows) == len(columns):
+        raise ValueError(
+            f"input_num_indices, input_rows and input_columns have {len(counts)}, {len(rows)} and {len(columns)} "
+            "entries; give one of each for every matrix"
+        )
+    if inputs.dim() != 1:
+        raise ValueError(f"inputs has shape {list(inputs.shape)}; flatten it")
+    for number, sizes in enumerate(zip(counts, rows, columns, strict=True)):
+        _check_matrix(number, *sizes, counts[0] if by_sample else sizes[0])
+    jagged_meta.check_ints("indices", indices, inputs)
+    meta.check_count("indices", indices, sum(counts), "in input_num_indices")
+    elements = sum([height * width for height, width in zip(rows, columns, strict=True)])
+    meta.check_count("inputs", inputs, elements, "elements of input_rows x input_columns")
+
+
+def _check_matrix(number: int, count: int, rows: int, columns: int, common_count: int) -> None:
+    jagged_meta.require(
+        (count >= 0) & (rows >= 0) & (columns >= 0),
+        lambda: f"matrix {number} has {count} indices, {rows} rows and {columns} columns; none may be negative",
+    )
+    jagged_meta.require((rows > 0) | (count == 0), lambda: _no_rows(f"matrix {number}", count))
+    jagged_meta.require(
+        count == common_count,
+        lambda: f"input_num_indices[{number}] is {count}; with permute_output_dim_0_1, all must be {common_count}",
+    )

@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opspack.meta import tbe as meta
 from opspack.runtime.eager import unobserved
-from opspack.tbe import checkpoint, direct, ops, residence
+from opspack.tbe import checkpoint, direct, ops, residence, variable_batch
 from opspack.tbe.cache import CacheStats, RowCache
 from opspack.tbe.conversion import describe_bags
 from opspack.tbe.gradient import Token
@@ -93,17 +93,31 @@ class TableBatchedEmbedding(nn.Module):
         module.load_state_dict({checkpoint.key(name): weight for name, weight in weights.items()})
         return module.requires_grad_(next(iter(weights.values())).requires_grad)
 
-    def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        batch_size_per_feature_per_rank: variable_batch.BatchSizes | None = None,
+    ) -> Tensor:
         """Looks up a batch.
 
         Args:
             indices: `[N]` row numbers, each within its own table, bag after bag.
             offsets: `[features * batch + 1]`; bag `b` of feature `f` starts at `offsets[f * batch + b]`.
             per_sample_weights: `[N]` factors for the rows, or `None`.
+            batch_size_per_feature_per_rank: if the features differ in batch size, how many bags each has for each rank.
+                A feature's bags then come rank by rank.
 
         Returns:
-            `[batch, sum of the features' dims]`, or `[N, dim]` with `pooling="none"`.
+            `[batch, sum of the features' dims]`, or `[N, dim]` with `pooling="none"`. With batch sizes it is flat: by
+            rank, then by feature, a `[bags, dim]` block each.
         """
+        if (sizes := batch_size_per_feature_per_rank) is not None:
+            return variable_batch.lookup(self._lookup, self._spec, indices, offsets, per_sample_weights, sizes)
+        return self._lookup(indices, offsets, per_sample_weights)
+
+    def _lookup(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None) -> Tensor:
         weight = self.weight
         trains = torch.is_grad_enabled() and weight.requires_grad and not _is_exporting()
         if trains and not torch.compiler.is_compiling() and IN_BACKWARD_HOOKS.data and weight in IN_BACKWARD_HOOKS:

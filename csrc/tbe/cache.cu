@@ -4,43 +4,78 @@
 INLINE u64 fetch_add(u64* counter, u64 amount) { return atomicAdd(counter, amount); }
 INLINE bool swap_if(i32* value, i32 expected, i32 wanted) { return atomicCAS(value, expected, wanted) == expected; }
 
-#include "tbe/cache.h"
+constexpr int kThreads = 256;
 
-INLINE i64 first_item() { return i64(blockIdx.x) * kAges + threadIdx.x; }
-INLINE i64 item_stride() { return i64(gridDim.x) * kAges; }
+// Adds the block's amounts to `counter`, and returns where this thread's starts. The whole block calls it.
+INLINE u64 reserve(u64* counter, u32 amount) {
+  __shared__ u64 start;
+  u32 total;
+  const u32 before = block_prefix_sum<kThreads>(amount, total);
+  if (threadIdx.x == 0) start = total > 0 ? fetch_add(counter, total) : 0;
+  __syncthreads();
+  return start + before;
+}
+
+#include "tbe/cache.h"
+#include "tbe/sorted.h"
+
+static_assert(kThreads == kAges);
+
+INLINE i64 first_item() { return i64(blockIdx.x) * kThreads + threadIdx.x; }
+INLINE i64 item_stride() { return i64(gridDim.x) * kThreads; }
 
 INLINE void add_up(u64* counter, u32 amount) {
   amount = warp_sum(amount);
   if (lane_id() == 0 && amount > 0) fetch_add(counter, amount);
 }
 
-CUDA_KERNEL(tbe_cache_touch, CacheArgs, kAges, 8) {
+CUDA_KERNEL(tbe_cache_touch, CacheArgs, kThreads, 4) {
   const u32 now = a.now();
   Tally tally;
-  for (i64 position = first_item(); position < a.lookups.count; position += item_stride()) touch(a, position, now, tally);
+  for (i64 position = first_item(); position < a.lookups.count; position += item_stride())
+    touch(a, position, now, tally);
   if (a.counting) add_up(&a.counters->hits, tally.hits), add_up(&a.counters->misses, tally.misses);
 }
 
-CUDA_KERNEL(tbe_cache_ages, CacheArgs, kAges, 8) {
-  __shared__ u32 ages[kAges];
+CUDA_KERNEL(tbe_cache_ages, CacheArgs, kThreads, 4) {
+  __shared__ u32 ages[2][kAges];
   if (a.wanted() == 0) return;
   const u32 now = a.now();
-  ages[threadIdx.x] = 0;
+  ages[0][threadIdx.x] = ages[1][threadIdx.x] = 0;
   __syncthreads();
-  for (i64 slot = first_item(); slot < a.capacity; slot += item_stride()) atomicAdd(ages + age_of(a.stamps[slot], now), 1u);
+  for (i64 slot = first_item(); slot < a.capacity; slot += item_stride()) {
+    atomicAdd(&ages[a.dirty[slot]][age_of(a.stamps[slot], now)], 1u);
+  }
   __syncthreads();
-  if (ages[threadIdx.x] > 0) atomicAdd(a.round->ages + threadIdx.x, ages[threadIdx.x]);
+  for (int dirty = 0; dirty < 2; ++dirty) {
+    if (const u32 count = ages[dirty][threadIdx.x]) atomicAdd(&a.round->ages[dirty][threadIdx.x], count);
+  }
 }
 
-CUDA_KERNEL(tbe_cache_replace, CacheArgs, kAges, 8) {
+CUDA_KERNEL(tbe_cache_replace, CacheArgs, kThreads, 4) {
   __shared__ Cutoff cutoff;
   if (a.wanted() == 0) return;
   if (threadIdx.x == 0) cutoff = Cutoff::of(a);
   __syncthreads();
   const u32 now = a.now();
   u32 evictions = 0;
-  for (i64 slot = first_item(); slot < a.capacity; slot += item_stride()) evictions += replace(a, slot, now, cutoff);
+  for (i64 first = i64(blockIdx.x) * kThreads * kStrip; first < a.capacity; first += item_stride() * kStrip) {
+    evictions += replace(a, first + threadIdx.x, kThreads, now, cutoff);
+  }
   add_up(&a.counters->evictions, evictions);
 }
 
-CUDA_KERNEL(tbe_cache_settle, CacheArgs, kAges, 8) { settle(a, first_item(), item_stride()); }
+CUDA_KERNEL(tbe_cache_settle, CacheArgs, kThreads, 4) { settle(a, first_item(), item_stride()); }
+
+struct OrderArgs {
+  const Entry* order;
+  const u64* span;
+  const i64 *rows, *slots;
+  i64 *sorted_rows, *sorted_slots;
+};
+
+CUDA_KERNEL(tbe_cache_order, OrderArgs, kThreads, 4) {
+  for (u64 i = first_item(); i < a.span[1]; i += item_stride()) {
+    a.sorted_rows[i] = a.rows[a.order[i].source], a.sorted_slots[i] = a.slots[a.order[i].source];
+  }
+}

@@ -4,7 +4,7 @@
 //   age_of   each slot is counted by age, which gives the `Cutoff`
 //   replace  each slot past the cutoff goes to a wanted row
 //   settle   wanted rows that got no slot are left on the host
-// Macros: INDEX and OFFSET (types). The including file defines `fetch_add` and `swap_if`.
+// Macros: INDEX and OFFSET (types). The including file defines `fetch_add`, `swap_if` and `reserve`.
 #pragma once
 
 #include "tbe/layout.h"
@@ -18,8 +18,16 @@ struct CacheCounters {
 
 // Zeroed before each batch.
 struct Round {
-  u64 moves, wanted, ties;
-  u32 ages[kAges];
+  u64 incoming[2], outgoing[2];  // 0 and the number of moves, as the sort takes them.
+  u64 wanted, ties;
+  u32 ages[2][kAges];  // Of clean slots, and of dirty ones.
+};
+
+// A GPU translates host addresses more slowly than it moves rows, and neighbours share a translation. So moves are
+// sorted by `keys`, the top bits of their rows.
+struct Moves {
+  i64 *rows, *slots;
+  i32* keys;
 };
 
 struct CacheArgs {
@@ -32,9 +40,10 @@ struct CacheArgs {
   i64 capacity;
   CacheCounters* counters;
   Round* round;
-  i64 *move_slots, *incoming, *outgoing;  // `outgoing` is -1 where nothing needs writing back.
-  i64 room;                               // For moves.
-  i64 counting;                           // Whether hits and misses count.
+  Moves incoming, outgoing;
+  i64 room;  // In each list of moves.
+  i64 key_shift;
+  i64 counting;  // Whether hits and misses count.
 
   INLINE u32 now() const { return u32(counters->tick) + 1; }
   INLINE u64 wanted() const { return lesser<u64>(round->wanted, room); }
@@ -47,7 +56,8 @@ struct Tally {
 INLINE void touch(const CacheArgs& a, i64 position, u32 now, Tally& tally) {
   const auto& lookups = a.lookups;
   const i64 features = a.layout.feature_count;
-  const i64 next = first_true<i64>(0, features + 1, [&](i64 f) { return lookups.offsets[f * lookups.batch] > position; });
+  const i64 next =
+      first_true<i64>(0, features + 1, [&](i64 f) { return lookups.offsets[f * lookups.batch] > position; });
   if (next == 0 || next > features) return;
   const Feature& feature = a.layout.features[next - 1];
   const u32 own = lookups.row(lookups.ids[position], u32(position), feature);
@@ -63,7 +73,7 @@ INLINE void touch(const CacheArgs& a, i64 position, u32 now, Tally& tally) {
   if (slot == kWanted || !swap_if(a.slots + row, kOnHost, kWanted)) return;
   const u64 move = fetch_add(&a.round->wanted, 1);
   if (move < u64(a.room)) {
-    a.incoming[move] = row;
+    a.incoming.rows[move] = row;
   } else {
     a.slots[row] = kOnHost;
   }
@@ -80,37 +90,67 @@ INLINE int age_of(u32 stamp, u32 now) {
 }
 
 // All slots older than `age` are replaced, and `ties` of those that are as old.
+//
+// If that writes rows back, the next oldest go with them and stay in the cache: those from `cleaning_age` up, as many
+// as a list holds, within the older third. Fewer, denser writes share more translations.
 struct Cutoff {
-  int age;
+  int age, cleaning_age;
   u32 ties;
 
   static INLINE Cutoff of(const CacheArgs& a) {
-    u32 needed = u32(a.wanted());
-    for (int age = kAges - 1; age > 0; needed -= a.round->ages[age--]) {
-      if (a.round->ages[age] >= needed) return {age, needed};
+    const u32 *clean = a.round->ages[0], *dirty = a.round->ages[1];
+    int age = kAges - 1;
+    u32 needed = u32(a.wanted()), writes = dirty[age];
+    for (; age > 0 && clean[age] + dirty[age] < needed; writes += dirty[--age]) needed -= clean[age] + dirty[age];
+    if (age == 0) return {0, kAges, 0};
+    if (writes == 0 || writes > a.room) return {age, kAges, needed};
+    int cleaning_age = age;
+    for (i64 older = a.wanted() - needed + clean[age] + dirty[age]; cleaning_age > 1; --cleaning_age) {
+      older += clean[cleaning_age - 1] + dirty[cleaning_age - 1], writes += dirty[cleaning_age - 1];
+      if (older > a.capacity / 3 || writes > a.room) break;
     }
-    return {0, 0};
+    return {age, cleaning_age, needed};
   }
 };
 
-// Tells whether it evicted a row.
-INLINE bool replace(const CacheArgs& a, i64 slot, u32 now, Cutoff cutoff) {
-  const int age = age_of(a.stamps[slot], now);
-  if (age < cutoff.age) return false;
-  if (age == cutoff.age) {
-    const volatile u64& ties = a.round->ties;  // A look first spares most slots the atomic.
-    if (ties >= cutoff.ties || fetch_add(&a.round->ties, 1) >= cutoff.ties) return false;
+constexpr int kStrip = 8;
+
+// Handles kStrip slots, `stride` apart, and returns the number of rows that it evicted. `reserve` claims places in a
+// list for a whole block at once, so the whole block calls this.
+INLINE u32 replace(const CacheArgs& a, i64 first, i64 stride, u32 now, Cutoff cutoff) {
+  int ages[kStrip];
+  u32 ties = 0;
+  for (int k = 0; k < kStrip; ++k) {
+    ages[k] = first + k * stride < a.capacity ? age_of(a.stamps[first + k * stride], now) : -1;
+    ties += ages[k] == cutoff.age;
   }
-  const u64 move = fetch_add(&a.round->moves, 1);
-  const i64 old = a.owners[slot], row = a.incoming[move];
-  a.move_slots[move] = slot;
-  a.outgoing[move] = a.dirty[slot] ? old : -1;
-  if (old >= 0) a.slots[old] = kOnHost;
-  a.slots[row] = i32(slot), a.owners[slot] = row, a.stamps[slot] = now, a.dirty[slot] = 0;
-  return old >= 0;
+  u64 tie = reserve(&a.round->ties, ties);
+  u32 replaced = 0, written = 0, ins = 0, outs = 0;
+  for (int k = 0; k < kStrip; ++k) {
+    const bool replaces = ages[k] > cutoff.age || (ages[k] == cutoff.age && tie++ < cutoff.ties);
+    const bool writes = (replaces || ages[k] >= cutoff.cleaning_age) && a.dirty[first + k * stride];
+    replaced |= replaces << k, written |= writes << k, ins += replaces, outs += writes;
+  }
+  u64 in = reserve(a.round->incoming + 1, ins), out = reserve(a.round->outgoing + 1, outs);
+  u32 evictions = 0;
+  for (int k = 0; k < kStrip; ++k) {
+    if (!((replaced | written) >> k & 1)) continue;
+    const i64 slot = first + k * stride, old = a.owners[slot];
+    if (written >> k & 1) {
+      a.outgoing.rows[out] = old, a.outgoing.slots[out] = slot, a.outgoing.keys[out] = i32(old >> a.key_shift);
+      a.dirty[slot] = 0, ++out;
+    }
+    if (replaced >> k & 1) {
+      const i64 row = a.incoming.rows[in];
+      a.incoming.slots[in] = slot, a.incoming.keys[in] = i32(row >> a.key_shift), ++in;
+      if (old >= 0) a.slots[old] = kOnHost, ++evictions;
+      a.slots[row] = i32(slot), a.owners[slot] = row, a.stamps[slot] = now;
+    }
+  }
+  return evictions;
 }
 
 INLINE void settle(const CacheArgs& a, i64 first, i64 stride) {
-  for (u64 move = a.round->moves + first; move < a.wanted(); move += stride) a.slots[a.incoming[move]] = kOnHost;
+  for (u64 i = a.round->incoming[1] + first; i < a.wanted(); i += stride) a.slots[a.incoming.rows[i]] = kOnHost;
   if (first == 0) ++a.counters->tick;
 }

@@ -11,7 +11,8 @@ CUDA_KERNEL(tbe_forward_unpooled, LookupArgs, 128, 8) {
   u64 source = 0;  // A lookup that is in no bag, is padding or is bad gives zeros.
   if (lane_id() < count) {
     const i64 id = __ldg(lookups.ids + position);
-    const i64 next = first_true<i64>(0, features + 1, [&](i64 f) { return lookups.offsets[f * lookups.batch] > position; });
+    const i64 next =
+        first_true<i64>(0, features + 1, [&](i64 f) { return lookups.offsets[f * lookups.batch] > position; });
     if (next > 0 && next <= features) {
       const Feature feature = a.layout.features[next - 1];
       const u32 row = lookups.row(id, u32(position), feature);

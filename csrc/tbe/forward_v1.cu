@@ -8,7 +8,8 @@ CUDA_KERNEL(tbe_forward_v1, LookupArgs, 128, 8) {
     for (int slice = 0; slice < slice_count(bag.feature.dim); ++slice) {
       const Lane<V> lane(bag.feature.dim, slice);
       Values sum;
-      stream_rows(a, bag.feature, lane, bag.range, [&](u32, const auto& piece, float weight) { sum.add(piece, weight); });
+      stream_rows(a, bag.feature, lane, bag.range,
+                  [&](u32, const auto& piece, float weight) { sum.add(piece, weight); });
       if (bag.exists) store_bag(a, bag.feature, lane, bag.sample, sum, bag.range.size());
     }
   });

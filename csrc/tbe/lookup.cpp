@@ -93,7 +93,8 @@ CPU_KERNEL(tbe_forward_unpooled, LookupArgs) {
     for (i64 position = part * each; position < end;) {
       const i64 next = first_true<i64>(0, features + 1, [&](i64 f) { return a.lookups.offsets[f * batch] > position; });
       const bool in_bags = next > 0 && next <= features;
-      const i64 f = in_bags ? next - 1 : 0, stop = next <= features ? lesser<i64>(end, a.lookups.offsets[next * batch]) : end;
+      const i64 f = in_bags ? next - 1 : 0,
+                stop = next <= features ? lesser<i64>(end, a.lookups.offsets[next * batch]) : end;
       const Task task{a, a.layout.features[f], f * batch, 0, batch};
       for (; position < stop; ++position) {
         const WEIGHT* row = in_bags ? task.row(position) : nullptr;

@@ -5,15 +5,9 @@
 #include "tbe/lanes.cuh"
 #include "tbe/lookup.h"
 
-#ifndef DEPTH1
-#define DEPTH1 2
-#endif
-#ifndef OUT
-#define OUT kStream
-#endif
 // Rows that a lane group has in flight. A row that is read element by element takes a register for each.
 template <int V>
-constexpr int kDepthFor = V == 1 ? DEPTH1 : 4;
+constexpr int kDepthFor = V == 1 ? 2 : 4;
 
 // Calls `visit(position, piece, weight)` for a lane group's `range` of lookups, in order. The whole warp calls it, with
 // a range per group. To keep the groups in step it also visits positions past the range, with a piece of zeros.
@@ -68,11 +62,11 @@ INLINE void store_bag(const LookupArgs& a, const Feature& feature, const Lane<V>
   OUTPUT* row = output_row(a, feature, sample);
   const int alignment = feature.column | int(a.layout.width);
   if (OUTPUT_VECTOR >= V || alignment % V == 0) {
-    sum.store<Access::OUT>(row, lane);
+    sum.store<Access::kStream>(row, lane);
   } else if (V == 8 && (OUTPUT_VECTOR >= 4 || alignment % 4 == 0)) {
-    sum.store_by<Access::OUT, V == 8 ? 4 : 1>(row, lane);
+    sum.store_by<Access::kStream, V == 8 ? 4 : 1>(row, lane);
   } else {
-    sum.store_by<Access::OUT, 1>(row, lane);
+    sum.store_by<Access::kStream, 1>(row, lane);
   }
 }
 

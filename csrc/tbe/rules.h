@@ -273,5 +273,7 @@ struct NormMax : Norm2 {
   template <class T>
   static INLINE T combine(T x, T y) { return (x > y) | (x != x) ? x : y; }
   template <class T>
-  static INLINE void measure(const Step&, T g, T, const T*, T* largest) { *largest = combine(*largest, g < 0 ? -g : g); }
+  static INLINE void measure(const Step&, T g, T, const T*, T* largest) {
+    *largest = combine(*largest, g < 0 ? -g : g);
+  }
 };

@@ -84,7 +84,8 @@ void sort_table(const SortArgs& a, i64 number, int threads, Counts* counts) {
   const Buffer buffers[2] = {{a.sorted.entries + segment.start, kScaled ? a.sorted.scales + segment.start : nullptr},
                              {a.spare_entries + segment.start, kScaled ? a.spare_scales + segment.start : nullptr}};
   // Few entries are not worth many bins.
-  const int needed = row_bits(table.rows), passes = ceil_div(needed, lesser(row_bits(segment.count + 32) + 1, kMaxBits));
+  const int needed = row_bits(table.rows),
+            passes = ceil_div(needed, lesser(row_bits(segment.count + 32) + 1, kMaxBits));
   const int bits = ceil_div(needed, passes);
   write_entries(a, table, buffers[passes % 2], threads);
   for (int pass = 0; pass < passes; ++pass) {

@@ -41,10 +41,12 @@ INLINE Extent find_extent(const SortArgs& a, Wanted wanted) {
     const u32 number = base + threadIdx.x;
     const Table table = number < a.layout.table_count ? a.layout.tables[number] : Table{};
     u64 size = 0, added;
-    for (int i = table.first_feature; i < table.end_feature; ++i) size += a.lookups.feature(a.layout.by_table[i]).size();
+    for (int i = table.first_feature; i < table.end_feature; ++i)
+      size += a.lookups.feature(a.layout.by_table[i]).size();
     // Only bad offsets make the sizes add up to more than there are lookups.
     const u64 start = taken + block_prefix_sum<kThreads>(size, added), limit = a.lookups.count;
-    const Extent extent{number, table.rows, u32(lesser(start, limit)), u32(lesser(start + size, limit) - lesser(start, limit))};
+    const Extent extent{number, table.rows, u32(lesser(start, limit)),
+                        u32(lesser(start + size, limit) - lesser(start, limit))};
     if (table.rows > 0 && wanted(extent)) found = extent;
     taken += added;
   }
@@ -83,7 +85,8 @@ INLINE void write_entries(const SortArgs& a, int feature, u32 rows, Range part, 
       target.entries[at] = {row, POOLED ? samples[k] * u32(a.layout.feature_count) + feature : positions[k]};
       if (row != kNoRow) tally(row);
       if (SCALED) {
-        const float factor = MEAN ? 1.0f / float(greater<OFFSET>(offsets[samples[k] + 1] - offsets[samples[k]], 1)) : 1.0f;
+        const float factor =
+            MEAN ? 1.0f / float(greater<OFFSET>(offsets[samples[k] + 1] - offsets[samples[k]], 1)) : 1.0f;
         target.scales[at] = WEIGHTED ? a.lookups.weights[positions[k]] * factor : factor;
       }
     }
@@ -125,11 +128,12 @@ CUDA_KERNEL(tbe_sort_small, SortArgs, kThreads, 2) {
     if (!one_tile) next = count_entries(source.entries, count, digits, pass).prefix(counted);
     for (u32 done = 0; done < count; done += kTile) {
       if (done > 0) __syncthreads();
-      kept += move_tile(source.from(done), lesser(kTile, count - done), target, digits, pass, [&](Bins counts, Bins starts) {
-        const Bins places = one_tile ? starts : next;
-        next += counts;
-        return places;
-      });
+      kept += move_tile(source.from(done), lesser(kTile, count - done), target, digits, pass,
+                        [&](Bins counts, Bins starts) {
+                          const Bins places = one_tile ? starts : next;
+                          next += counts;
+                          return places;
+                        });
     }
     count = kept;
   }
@@ -174,7 +178,9 @@ struct Tile {
 };
 
 // A block for each bundle of each pass.
-CUDA_KERNEL(tbe_sort_clear, SortArgs, kThreads, 6) { a.bundle_counts[u64(blockIdx.x) * kThreads + threadIdx.x] = Bins{}; }
+CUDA_KERNEL(tbe_sort_clear, SortArgs, kThreads, 6) {
+  a.bundle_counts[u64(blockIdx.x) * kThreads + threadIdx.x] = Bins{};
+}
 
 CUDA_KERNEL(tbe_sort_keys, SortArgs, kThreads, 6) {
   const Tile tile(a, find_extent(a, [](const Extent& e) { return blockIdx.x - first_block(e) < tile_count(e.size); }));
@@ -191,7 +197,8 @@ CUDA_KERNEL(tbe_sort_keys, SortArgs, kThreads, 6) {
 CUDA_KERNEL(tbe_sort_count, SortArgs, kThreads, 6) {
   const Tile tile(a, a.extents[blockIdx.x]);
   if (tile.count == 0) return;
-  tile.publish(a, count_entries(input_of(a, tile.extent, a.pass).entries + tile.start, tile.count, tile.digits, a.pass));
+  tile.publish(a,
+               count_entries(input_of(a, tile.extent, a.pass).entries + tile.start, tile.count, tile.digits, a.pass));
 }
 
 CUDA_KERNEL(tbe_sort_move, SortArgs, kThreads, 3) {

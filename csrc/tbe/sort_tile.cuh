@@ -111,7 +111,9 @@ INLINE u32 move_tile(Buffer source, u32 count, Buffer target, Digits digits, int
   };
   alignas(16) __shared__ Shared shared;
   alignas(16) __shared__ u32 shifts[kBins];
-  const auto seen_by = [](int warp) -> TileBins& { return reinterpret_cast<TileBins*>(shared.seen[warp])[threadIdx.x]; };
+  const auto seen_by = [](int warp) -> TileBins& {
+    return reinterpret_cast<TileBins*>(shared.seen[warp])[threadIdx.x];
+  };
 
   const int rounds = ceil_div<u32>(count, kThreads);
   const u32 first = warp_id() * rounds * kWarp + lane_id();

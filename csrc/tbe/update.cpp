@@ -111,7 +111,8 @@ CPU_KERNEL(tbe_update, Update) {
 
   std::vector<Task> tasks;
   for (i64 t = 0; t < a.layout.table_count; ++t) {
-    const u32 each = u32(work / (8 * threads * cost(t))) + 1, end = a.sorted.segments[t].start + a.sorted.segments[t].count;
+    const u32 each = u32(work / (8 * threads * cost(t))) + 1,
+              end = a.sorted.segments[t].start + a.sorted.segments[t].count;
     for (u32 begin = a.sorted.segments[t].start; begin < end; begin = tasks.back().end) {
       const u32 last = begin + lesser(each, end - begin) - 1, row = a.sorted.entries[last].row;
       tasks.push_back({t, begin, first_true(last, end, [&](u32 i) { return a.sorted.entries[i].row != row; })});

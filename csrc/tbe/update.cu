@@ -60,7 +60,8 @@ CUDA_KERNEL(tbe_update_plan, UpdateArgs, kPlanThreads, 1) {
     const u64 chunks = t < tables ? ceil_div(a.u.sorted.segments[t].count, size) : 0;
     u64 added_chunks, added_floats;
     const u64 first = chunks_before + block_prefix_sum<kPlanThreads>(chunks, added_chunks);
-    const u64 floats = floats_before + block_prefix_sum<kPlanThreads>(ceil_div<u64>(2 * chunks * dim, 8) * 8, added_floats);
+    const u64 floats =
+        floats_before + block_prefix_sum<kPlanThreads>(ceil_div<u64>(2 * chunks * dim, 8) * 8, added_floats);
     if (t <= tables) a.chunks[t] = {u32(first), size, i64(floats)};
     chunks_before += added_chunks, floats_before += added_floats;
   }
@@ -146,9 +147,11 @@ struct ChunkUpdate {
       const bool active = base + group < end && length <= kShortRun;
       if (RULE::kUpdates && run + groups < end) prefetch_row(window.run_rows[run + groups]);
       if (!__any_sync(kAllLanes, active)) continue;
-      deliver<V>(a.u, step, table, {active, window.run_rows[run], segment.start + begin + start, nullptr}, [&](auto lane) {
-        return sum_terms<Access::kReadOnly, GRAD>(lane, active ? length : 0, [&](u32 i) { return staged(start + i); });
-      });
+      deliver<V>(a.u, step, table, {active, window.run_rows[run], segment.start + begin + start, nullptr},
+                 [&](auto lane) {
+                   return sum_terms<Access::kReadOnly, GRAD>(lane, active ? length : 0,
+                                                             [&](u32 i) { return staged(start + i); });
+                 });
     }
   }
 
@@ -172,7 +175,8 @@ struct ChunkUpdate {
     const u32 parts = end_chunk - first_chunk;
     u32 part = chunk - first_chunk;
     const Step step = *a.step;
-    Target target{in_first_group(), row, segment.start + begin + start, parts > 1 ? partial(first_chunk, part) : nullptr};
+    Target target{in_first_group(), row, segment.start + begin + start,
+                  parts > 1 ? partial(first_chunk, part) : nullptr};
     deliver<V>(a.u, step, table, target, [&](auto lane) {
       return sum_terms_by_warp<Access::kReadOnly, GRAD>(lane, length, [&](u32 i) -> Term<GRAD> {
         if (!WIDE || start + i < kWindow) return staged(start + i);
@@ -242,9 +246,12 @@ CUDA_KERNEL(tbe_update, UpdateArgs, kThreads, kBlocks) {
   const Chunks chunks = a.chunks[number];
   int alignment = table.dim | int(layout.width);
   if (POOLED && (VECTORS & (VECTORS - 1))) {
-    for (int i = table.first_feature; i < table.end_feature; ++i) alignment |= layout.features[layout.by_table[i]].column;
+    for (int i = table.first_feature; i < table.end_feature; ++i)
+      alignment |= layout.features[layout.by_table[i]].column;
   }
   with_vector(alignment, [&](auto vector) {
-    ChunkUpdate<decltype(vector)::kValue>{a, table, a.u.sorted.segments[number], chunks, chunk - chunks.first, windows[warp_id()]}.run();
+    ChunkUpdate<decltype(vector)::kValue>{
+        a, table, a.u.sorted.segments[number], chunks, chunk - chunks.first, windows[warp_id()]}
+        .run();
   });
 }

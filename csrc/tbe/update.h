@@ -38,11 +38,13 @@ struct Update {
 #if CACHED
     if (const i32 slot = cache.slots[table.first_row + row]; slot >= 0) {
       const u64 at = u64(slot) * u32(cache.pitch);
-      return {cache.weight + at, {cache.states[0] + at, cache.states[1] + at}, cache.row_state + slot, cache.dirty + slot};
+      return {
+          cache.weight + at, {cache.states[0] + at, cache.states[1] + at}, cache.row_state + slot, cache.dirty + slot};
     }
 #endif
     const i64 at = table.start + u64(row) * u32(table.dim);
-    return {weight + at, {states[0] + at, states[1] + at}, row_state + (RULE::kUpdates ? table.first_row + row : entry)};
+    return {
+        weight + at, {states[0] + at, states[1] + at}, row_state + (RULE::kUpdates ? table.first_row + row : entry)};
   }
 };
 

@@ -14,15 +14,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opspack.runtime import cpu, cuda
-from opspack.runtime.dispatch import Backends, address
-from opspack.tbe import arguments
+from opspack.runtime.dispatch import address
+from opspack.tbe import admission, arguments
 from opspack.tbe.layout import Layout
 from opspack.tbe.records import Lookups
 from opspack.transfer import host_memory, rows
-
-_THREADS = 256  # `kAges` of cache.h.
-_ROUND_WORDS = 3 + _THREADS // 2  # `Round`, in int64.
 
 _NO_CACHE = contextlib.nullcontext()
 _caches: weakref.WeakValueDictionary[int, "RowCache"] = weakref.WeakValueDictionary()
@@ -72,7 +68,7 @@ class RowCache:
         self._element_states: list[_Plane] = []
         self._row_states: list[_Plane] = []
         self._last: tuple[torch.cuda.Stream, torch.cuda.Event, bool] | None = None
-        self._may_be_dirty = False
+        self._used = self._may_be_dirty = False
         self._watched = weight.detach(), host_memory.host_view(weight)  # Unlike `.data`, these see others' writes.
         self._version = self._current_version()
         _caches[weight.data_ptr()] = self
@@ -104,25 +100,26 @@ class RowCache:
         self._may_be_dirty, self._version = True, self._current_version()
 
     def admit(self, lookups: Lookups, prefetching: bool = False) -> None:
-        """Brings a batch's rows in, as far as they fit. A prefetch leaves most of the GPU to other streams."""
+        """Brings a batch's rows in, as far as they fit. A prefetch counts no hits or misses."""
         room = min(lookups.indices.shape[0], self._capacity)
         if room == 0:
             return
-        round_, moves = self._owners.new_zeros(_ROUND_WORDS), self._owners.new_empty(3, room)
-        slots, incoming, outgoing = moves.unbind()
+        self._used = True
+        round_, *lists = admission.new_round(self._device, room)
         fields = (
             *arguments.lookup_fields(self._layout, lookups, reporting=False),
             *map(address, (self._slots, self._owners, self._stamps, self._dirty)),
             self._capacity,
-            *map(address, (self._counters, round_, slots, incoming, outgoing)),
-            *(room, not prefetching),
+            *map(address, (self._counters, round_, *lists[0][:3], *lists[1][:3])),
+            *(room, max(self._layout.total_rows.bit_length() - admission.KEY_BITS, 0), not prefetching),
         )
-        _plan(self._device, lookups, self._capacity, fields)
-        sms, count = rows.DEFAULT_PIPELINE_SMS if prefetching else rows.ALL_SMS, round_[:1]
-        for host, indices, cached in self._copies(outgoing):
-            rows.copy_rows(rows.PUT, host, indices, cached, count, sms, positions=slots)
-        for host, indices, cached in self._copies(incoming):
-            rows.copy_rows(rows.SELECT, cached, indices, host, count, sms, positions=slots)
+        incoming, outgoing = admission.plan(self._device, lookups, self._capacity, fields, lists)
+        # Random rows move no faster on more multiprocessors: they only spread the addresses that are in flight.
+        sms = rows.DEFAULT_PIPELINE_SMS
+        for host, indices, cached in self._copies(outgoing.rows):
+            rows.copy_rows(rows.PUT, host, indices, cached, outgoing.span[1:], sms, positions=outgoing.slots)
+        for host, indices, cached in self._copies(incoming.rows):
+            rows.copy_rows(rows.SELECT, cached, indices, host, incoming.span[1:], sms, positions=incoming.slots)
 
     def flush(self) -> None:
         """Writes changed rows back, and waits until the host has them."""
@@ -152,6 +149,11 @@ class RowCache:
         """Drops rows that a write to the weight, as by a stock optimizer, has made stale."""
         if self._current_version() == self._version:
             return
+        if self._used and self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "the tables of a cached TableBatchedEmbedding were written to since its last call, and a CUDA graph "
+                "cannot empty the cache; call flush() before the capture"
+            )
         if self._may_be_dirty:
             warnings.warn(
                 "the weight of a cached TableBatchedEmbedding was written to while the cache held newer rows, which "
@@ -159,7 +161,8 @@ class RowCache:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        self.empty()
+        if self._used:
+            self.empty()
         self._version = self._current_version()
 
     @contextlib.contextmanager
@@ -195,22 +198,3 @@ class RowCache:
             indices = torch.where((dims == dim) & (global_rows >= 0), elements // step, -1)
             for host, cached in planes:
                 yield host.unfold(0, dim, step), indices, cached[:, :dim]
-
-
-def _plan_on_cuda(lookups: Lookups, capacity: int, fields: tuple[int, ...]) -> None:
-    device, count = lookups.indices.device, lookups.indices.shape[0]
-    macros = {"INDEX": lookups.indices.dtype, "OFFSET": lookups.offsets.dtype}
-    for step, items in ("touch", count), ("ages", capacity), ("replace", capacity), ("settle", min(count, capacity)):
-        blocks = min(-(-items // _THREADS), 8 * cuda.multiprocessors(device))
-        cuda.kernel(device, "tbe/cache.cu", f"tbe_cache_{step}", **macros)(blocks, _THREADS, *fields)
-
-
-def _plan_on_cpu(lookups: Lookups, capacity: int, fields: tuple[int, ...]) -> None:
-    cpu.kernel("tbe/cache.cpp", "tbe_cache_admit", INDEX=lookups.indices.dtype, OFFSET=lookups.offsets.dtype)(*fields)
-
-
-def _admit_nothing(lookups: Lookups, capacity: int, fields: tuple[int, ...]) -> None:
-    """The reference reads and writes the host's rows directly."""
-
-
-_plan = Backends(_plan_on_cuda, _plan_on_cpu, _admit_nothing)

@@ -6,9 +6,8 @@ from torch import Tensor
 from opspack.runtime import cpu
 from opspack.runtime.dispatch import address
 from opspack.tbe import arguments
-from opspack.tbe.cache import RowCache
 from opspack.tbe.layout import Layout
-from opspack.tbe.records import Gradient, Lookups, Sorted, Target
+from opspack.tbe.records import Cache, Gradient, Lookups, Sorted, Target
 
 
 def _read_rows(
@@ -18,7 +17,7 @@ def _read_rows(
     weight: Tensor,
     output: Tensor,
     grad: Tensor | None,
-    cache: RowCache | None,
+    cache: Cache | None,
 ) -> None:
     macros = arguments.lookup_macros(layout, lookups)
     kernel = cpu.kernel(
@@ -29,13 +28,13 @@ def _read_rows(
 
 
 def forward(
-    layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: RowCache | None
+    layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: Cache | None
 ) -> None:
     _read_rows("tbe_forward" if layout.pooled else "tbe_forward_unpooled", layout, lookups, weight, output, None, cache)
 
 
 def weights_grad(
-    layout: Layout, lookups: Lookups, weight: Tensor, output_grad: Tensor, result: Tensor, cache: RowCache | None
+    layout: Layout, lookups: Lookups, weight: Tensor, output_grad: Tensor, result: Tensor, cache: Cache | None
 ) -> None:
     _read_rows("tbe_weights_grad", layout, lookups, weight, output_grad, result, cache)
 
@@ -51,7 +50,7 @@ def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> N
     cpu.kernel("tbe/merge.cpp", "tbe_merge")(*arguments.merge_fields(first, second, source_shift, merged))
 
 
-def update(layout: Layout, gradient: Gradient, target: Target, cache: RowCache | None) -> None:
+def update(layout: Layout, gradient: Gradient, target: Target, cache: Cache | None) -> None:
     kernel = cpu.kernel(
         "tbe/update.cpp", "tbe_update", **arguments.update_macros(layout, gradient, target, cache is not None)
     )

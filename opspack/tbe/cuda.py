@@ -8,9 +8,8 @@ from torch import Tensor
 from opspack.runtime import cuda
 from opspack.runtime.dispatch import address
 from opspack.tbe import arguments
-from opspack.tbe.cache import RowCache
 from opspack.tbe.layout import Layout
-from opspack.tbe.records import Gradient, Lookups, Sorted, Target
+from opspack.tbe.records import Cache, Gradient, Lookups, Sorted, Target
 
 # These mirror constants of the kernels.
 _SLICE = 256
@@ -88,7 +87,7 @@ def _read_rows(
     lookups: Lookups,
     weight: Tensor,
     output: Tensor,
-    cache: RowCache | None,
+    cache: Cache | None,
     grad: Tensor | None = None,
 ) -> None:
     shape = _shape(layout)
@@ -123,7 +122,7 @@ def _grid_by_bag(layout: Layout, batch: int) -> tuple[int, int, int]:
 
 
 def forward(
-    layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: RowCache | None
+    layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: Cache | None
 ) -> None:
     shape = _shape(layout)
     count, bags = lookups.indices.shape[0], lookups.offsets.shape[0] - 1
@@ -144,27 +143,34 @@ def forward(
 
 
 def weights_grad(
-    layout: Layout, lookups: Lookups, weight: Tensor, output_grad: Tensor, result: Tensor, cache: RowCache | None
+    layout: Layout, lookups: Lookups, weight: Tensor, output_grad: Tensor, result: Tensor, cache: Cache | None
 ) -> None:
     _read_rows(
         "weights_grad", _grid_by_bag(layout, len(output_grad)), layout, lookups, weight, output_grad, cache, result
     )
 
 
+def compile_sort(layout: Layout, lookups: Lookups) -> dict[str, cuda.Kernel]:
+    """The kernels that sort this batch, by step."""
+    # One block may get all of a small batch, so the bound on the whole matters as much as the one on the mean.
+    small = lookups.indices.shape[0] <= min(len(layout.tables), 8) * _SORT_TILE
+    macros = {"SMALL": small, "POOLED": layout.pooled, **arguments.lookup_macros(layout, lookups)}
+    steps = ["small"] if small else ["clear", "keys", "count", "move"]
+    return {step: cuda.kernel(lookups.indices.device, "tbe/sort.cu", f"tbe_sort_{step}", **macros) for step in steps}
+
+
 def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
     device, count, tables = lookups.indices.device, lookups.indices.shape[0], len(layout.tables)
-    # One block may get all of a small batch, so the bound on the whole matters as much as the one on the mean.
-    small = count <= min(tables, 8) * _SORT_TILE
-    macros = {"SMALL": small, "POOLED": layout.pooled, **arguments.lookup_macros(layout, lookups)}
+    kernels = compile_sort(layout, lookups)
     fields = *arguments.lookup_fields(layout, lookups, reporting=False), *arguments.sorted_fields(result)
     spare_sizes = result.entries.nbytes, result.scales.nbytes
 
-    def launch(name: str, blocks: int, *rest: int) -> None:
-        cuda.kernel(device, "tbe/sort.cu", name, **macros)(blocks, _SORT_THREADS, *fields, *rest)
+    def launch(step: str, blocks: int, *rest: int) -> None:
+        kernels[step](blocks, _SORT_THREADS, *fields, *rest)
 
-    if small:
+    if "small" in kernels:
         _held, spare = _workspace(device, *spare_sizes)
-        launch("tbe_sort_small", tables, *spare, 0, 0, 0, 0, 0)
+        launch("small", tables, *spare, 0, 0, 0, 0, 0)
         return
     blocks, bins, passes = count // _SORT_TILE + tables, 1 << _SORT_DIGIT_BITS, _shape(layout).sort_passes
     bundle_bits = max(3, blocks.bit_length() // 2 - 1)
@@ -172,11 +178,11 @@ def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
     _held, (*regions, counts) = _workspace(
         device, *spare_sizes, 16 * blocks, 2 * bins * blocks, 4 * bins * bundles * passes
     )
-    launch("tbe_sort_clear", bundles * passes, *regions, counts, 0, 0)
+    launch("clear", bundles * passes, *regions, counts, 0, 0)
     for number in range(passes):
         rest = *regions, counts + 4 * bins * bundles * number, bundle_bits, number
-        launch("tbe_sort_count" if number else "tbe_sort_keys", blocks, *rest)
-        launch("tbe_sort_move", blocks, *rest)
+        launch("count" if number else "keys", blocks, *rest)
+        launch("move", blocks, *rest)
 
 
 def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> None:
@@ -185,7 +191,7 @@ def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> N
     kernel(blocks, 256, *arguments.merge_fields(first, second, source_shift, merged))
 
 
-def update(layout: Layout, gradient: Gradient, target: Target, cache: RowCache | None) -> None:
+def update(layout: Layout, gradient: Gradient, target: Target, cache: Cache | None) -> None:
     shape, grad = _shape(layout), gradient.output_grad
     device, count, tables = grad.device, gradient.lookups.entries.shape[0], len(layout.tables)
     # The vector width sets the order of sums, so it must not depend on where the gradient happens to lie.

@@ -149,6 +149,7 @@ class TableBatchedEmbedding(nn.Module):
     def flush(self) -> None:
         """Waits until host memory has every update, of tables and optimizer state. The cache keeps its rows."""
         if self._cache:
+            self._cache.follow_outside_writes()
             self._cache.flush()
         elif self._on_host:
             host_memory.wait_for(self.weight.device)

@@ -1,6 +1,6 @@
 """The groups of tensors that the ops hand to their backends."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -45,3 +45,11 @@ class Target(NamedTuple):
     settings: Tensor | None
     counters: Tensor | None
     stochastic: bool
+
+
+class Cache(Protocol):
+    """What a backend needs of a `RowCache`."""
+
+    def fields(self) -> tuple[int, ...]: ...
+
+    def empty(self) -> None: ...

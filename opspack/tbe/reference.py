@@ -9,9 +9,8 @@ from torch import Tensor
 from opspack.runtime.faults import report
 from opspack.tbe import faults
 from opspack.tbe.arguments import batch_size
-from opspack.tbe.cache import RowCache
 from opspack.tbe.layout import Layout
-from opspack.tbe.records import Gradient, Lookups, Sorted, Target
+from opspack.tbe.records import Cache, Gradient, Lookups, Sorted, Target
 from opspack.tbe.rules import RULES, Rule, Step
 
 
@@ -52,7 +51,7 @@ def _features(layout: Layout, lookups: Lookups, reporting: bool = False) -> Iter
         yield _Feature(number, table, columns, positions[good], ids[good], samples, factors)
 
 
-def _bypass(cache: RowCache | None) -> None:
+def _bypass(cache: Cache | None) -> None:
     if cache is not None:
         cache.empty()
 
@@ -71,7 +70,7 @@ def _sum_by(index: Tensor, values: Tensor, count: int) -> Tensor:
 
 
 def forward(
-    layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: RowCache | None
+    layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: Cache | None
 ) -> None:
     _bypass(cache)
     tables = layout.split(weight.detach())
@@ -86,7 +85,7 @@ def forward(
 
 
 def weights_grad(
-    layout: Layout, lookups: Lookups, weight: Tensor, output_grad: Tensor, result: Tensor, cache: RowCache | None
+    layout: Layout, lookups: Lookups, weight: Tensor, output_grad: Tensor, result: Tensor, cache: Cache | None
 ) -> None:
     _bypass(cache)
     tables = layout.split(weight.detach())
@@ -160,7 +159,7 @@ def update_rows(
         state[rows] = values
 
 
-def update(layout: Layout, gradient: Gradient, target: Target, cache: RowCache | None) -> None:
+def update(layout: Layout, gradient: Gradient, target: Target, cache: Cache | None) -> None:
     _bypass(cache)
     grad, features = gradient.output_grad, len(layout.feature_tables) if layout.pooled else 1
     columns = torch.tensor(layout.columns, device=grad.device)

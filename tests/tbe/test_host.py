@@ -109,6 +109,14 @@ def test_least_recently_used_rows_go_first(device, emulated, monkeypatch):
     assert lookup(2, 10, 11, 12, 13, 14) == [3, 3, 0]
 
 
+def test_many_moves(backend):
+    """Enough for several blocks, a sort of several tiles, and rows that are written back before they are evicted."""
+    shapes = [(40_000, 8), (9, 8)]
+    resident, host = pair(shapes, backend, 14_000, kernel="v1")
+    train_both(resident, host, [batches(shapes, backend, 1, size)[0] for size in [1200] + [500] * 20 + [1200]])
+    assert_same(host.state(), resident.state())
+
+
 def test_per_sample_weights_see_cached_rows(backend):
     runs = pair(EVEN, backend, 25)
     (indices, offsets), grads = batches(EVEN, backend, 1)[0], []

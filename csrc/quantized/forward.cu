@@ -5,17 +5,18 @@
 #include "quantized/lanes.cuh"
 
 #ifndef BLOCKS
-#define BLOCKS 4
+#define BLOCKS 8
 #endif
 #ifndef THREADS
-#define THREADS 256
+#define THREADS 128
 #endif
-#ifndef PREFETCH
-#define PREFETCH 0
+#ifndef PIPE
+#define PIPE 0
 #endif
-#ifndef BAG_COST
-#define BAG_COST 1
+#ifndef UNROLL
+#define UNROLL 1
 #endif
+constexpr int kUnroll = UNROLL;
 constexpr int kThreads = THREADS;
 constexpr u32 kWindow = 4 * kThreads;  // Bags whose offsets are in shared memory at a time.
 
@@ -30,9 +31,10 @@ INLINE Share find_share(const LookupArgs& a) {
   const int features = int(a.layout.feature_count);
   const u32 batch = u32(a.lookups.batch);
   const auto slice_work = [&](int f) {
-    return (u64(a.lookups.feature(f).size()) + BAG_COST * u64(batch)) << a.storage[f].group_bits;
+    return (u64(a.lookups.feature(f).size()) + batch) << a.storage[f].group_bits;
   };
   u64 work = 0;
+#pragma unroll kUnroll
   for (int f = lane_id(); f < features; f += kWarp) work += slice_work(f) * a.storage[f].slices;
   const float blocks_per_work = 0.9999f * float(a.split) / float(warp_sum(work));  // Never over, however it rounds.
 
@@ -66,28 +68,29 @@ INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Stora
                         Range range, Sum<Kind>& sum, Added added) {
   constexpr int kDepth = Lane<Kind>::kDepth;
   const int group = 1 << storage.group_bits, member = lane_id() & (group - 1);
-  const u8* table = a.weight + storage.start;
   const u32 longest = warp_max(range.size());
+  INDEX ids[kDepth];
+  const auto fetch = [&](u32 first) {
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) ids[k] = first + k < range.end ? __ldg(a.lookups.ids + first + k) : -1;
+  };
+  if (PIPE) fetch(range.begin + member * kDepth);
   for (u32 done = 0; done < longest; done += group * kDepth) {
     // Each lane fetches and checks kDepth ids; then the group works through them, lane by lane.
     const u32 mine = range.begin + done + member * kDepth;
-    INDEX ids[kDepth];
+    if (!PIPE) fetch(mine);
     u32 rows[kDepth];
     float weights[kDepth];
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
-      ids[k] = mine + k < range.end ? __ldg(a.lookups.ids + mine + k) : -1;
       if (WEIGHTED) weights[k] = mine + k < range.end ? __ldg(a.lookups.weights + mine + k) : 0.0f;
     }
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
       rows[k] = a.lookups.row(ids[k], mine + k, feature);
       if (WEIGHTED && rows[k] == kNoRow) weights[k] = 0.0f;
-      if (PREFETCH && rows[k] != kNoRow) {
-        prefetch_to_l2(table + u64(rows[k]) * storage.stride);
-        if (PREFETCH > 1) prefetch_to_l2(table + u64(rows[k] + 1) * storage.stride - 16);
-      }
     }
+    if (PIPE) fetch(mine + group * kDepth);
     sum.join();
     const int turns = lesser<u32>(group, ceil_div<u32>(longest - done, kDepth));
 #pragma unroll 1

@@ -1,7 +1,8 @@
 // How the lanes of a warp share a packed row, and decode it.
 //
-// A lane holds 16 columns of an integer row or 8 of a float row, in chunks that are one load each. Neighbouring lanes
-// hold neighbouring chunks.
+// A lane holds 16 columns of an integer row or 8 of a float row, in chunks of 8 (or one word, if that is more).
+// Neighbouring lanes hold neighbouring chunks. Integer rows are read in 4-byte words: padding them for wider loads
+// takes memory, and on an H100 gains nothing.
 // Macros: KINDS, a bit for each `Storage::kind` in this module; OUTPUT_VECTOR, a power of two that divides every dim.
 #pragma once
 
@@ -11,26 +12,15 @@
 #ifndef DEPTH
 #define DEPTH 4
 #endif
-#ifndef WIDE_BYTES
-#define WIDE_BYTES 16
-#endif
-#ifndef COLS
-#define COLS 16
-#endif
-#ifndef CHUNK
-#define CHUNK 8
-#endif
-constexpr int kMostColumns = COLS;
+constexpr int kMostColumns = 16;
 
 template <int Kind>
 struct Lane {
   static constexpr int kFormat = Kind / 2, kBits = element_bits(kFormat);
   static constexpr bool kInteger = is_integer(kFormat);
   static constexpr int kColumns = kInteger ? kMostColumns : 8;
-  static constexpr int kLoadBits = Kind % 2 ? 8 * WIDE_BYTES : 32;
-  static constexpr int kChunkColumns = lesser(kColumns, greater(CHUNK, kLoadBits / kBits));
-  static constexpr int kChunks = kColumns / kChunkColumns, kChunkWords = kChunkColumns * kBits / 32;
-  static constexpr int kLoadWords = lesser(kChunkWords, kLoadBits / 32);
+  static constexpr int kChunkColumns = greater(8, 32 / kBits), kChunks = kColumns / kChunkColumns;
+  static constexpr int kChunkWords = kChunkColumns * kBits / 32, kLoadWords = Kind % 2 ? 4 : 1;
   static constexpr int kDepth = kFormat == kFp32 ? 2 : DEPTH;  // Rows that a lane group has in flight.
 
   int first, step, dim;
@@ -103,7 +93,7 @@ struct Sum {
 
   INLINE float total(int e) const { return L::kInteger ? terms[e] * (kUnit / float(1 << place(e))) + bias : terms[e]; }
 
-  // Moves the bias into the terms.
+  // Moves the bias into the terms. Apart, the two grow with opposite signs, and a long bag would lose digits.
   INLINE void join() {
 #pragma unroll
     for (int e = 0; L::kInteger && e < L::kColumns; ++e) terms[e] += bias * (float(1 << place(e)) / kUnit);

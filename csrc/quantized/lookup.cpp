@@ -1,22 +1,16 @@
 // The CPU forward over packed rows, pooled and unpooled.
 // Macros: FORMATS, a bit for each format in this module; POOLED (0 or 1).
-#include "common/cpu.h"
 #include "quantized/codes.h"
+#include "quantized/host.h"
 #include "quantized/lookup.h"
-
-#ifndef AHEAD
-#define AHEAD 4096
-#endif
-#ifndef HINT
-#define HINT 3
-#endif
-#ifndef MOST
-#define MOST 128
-#endif
 
 namespace {
 
-constexpr int kMostVectors = POOLED ? lesser(16, MOST / kLanes) : 4;  // Columns are summed in blocks of up to these.
+constexpr int kMostVectors = POOLED ? lesser(16, 128 / kLanes) : 4;  // Columns are summed in blocks of up to these.
+
+// Scaled codes and biases are summed apart, which saves an addition for each element. The two sums grow with opposite
+// signs, and would cancel each other's digits in a long bag, so they are joined after this many rows.
+constexpr u32 kRowsApart = 32;
 
 // N vectors of a sum of rows. The last vector may reach past the row; what it finds there is never stored.
 template <int Format, int N>
@@ -56,16 +50,19 @@ struct Task {
   const Range lookups;
   const u8* const table = a.weight + storage.start;
   // Enough rows to keep the memory system busy, and few enough to stay in the cache.
-  const u32 ahead = greater<u32>(2, lesser<u32>(48, AHEAD / storage.stride));
+  const u32 ahead = greater<u32>(2, lesser<u32>(48, 3072 / storage.stride));
+
+  // For prefetching, where a bad id does no harm.
+  INLINE u64 row_address(u32 position) const { return u64(table) + u64(a.lookups.ids[position]) * storage.stride; }
 
   // Asks for `Bytes` of the row at `position`, from `skip` on.
   template <int Bytes>
   INLINE void prefetch_part(u32 position, i64 skip) const {
     if (position >= lookups.end) return;
-    const u64 start = u64(table) + u64(a.lookups.ids[position]) * storage.stride + skip;  // A bad one does no harm.
+    const u64 start = row_address(position) + skip;
 #pragma GCC unroll 16
     for (int at = 0; at < Bytes + 60; at += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(start + lesser(at, Bytes - 4)), 0, HINT);
+      __builtin_prefetch(reinterpret_cast<const void*>(start + lesser(at, Bytes - 4)), 0, 3);
     }
   }
 
@@ -81,6 +78,8 @@ struct Task {
       Block sum;
       for (u32 position = begin; position < end; ++position) {
         prefetch_part<kBytes>(position + ahead, skip);
+        // A prefetch is dropped when too many are waiting, so rows of several cache lines are asked for twice.
+        if (kBytes > 64) prefetch_part<kBytes>(position + ahead / 3, skip);
         const u64 id = a.lookups.ids[position];
         if (id < feature.rows) {
           sum.add(table + id * storage.stride, skip, WEIGHTED ? a.lookups.weights[position] : 1.0f);
@@ -113,6 +112,9 @@ struct Task {
   // Calls `body(Number<format>)`. Reports wait until after it, since a call would push the sums out of the registers.
   template <class Body>
   INLINE void run(Body body) const {
+    for (u32 position = lookups.begin; position < lesser(lookups.end, lookups.begin + ahead); ++position) {
+      prefetch(reinterpret_cast<const void*>(row_address(position)), lesser<u32>(storage.stride, 256));
+    }
     with_number<FORMATS>(storage.kind / 2, body);
     for (u32 position = lookups.begin; bad && position < lookups.end; ++position) {
       a.lookups.row(a.lookups.ids[position], position, feature);
@@ -124,18 +126,24 @@ struct Task {
 
 // Each feature's bags are cut into tasks, as many as its share of the lookups calls for.
 INLINE void forward_pooled(const LookupArgs& a, int threads) {
-  constexpr i64 kLookupsInTask = 2048;
+  constexpr i64 kLookupsInTask = 2048, kBagsAhead = 4;
   const i64 features = a.layout.feature_count, batch = a.lookups.batch, work = a.lookups.count + features * batch;
-  const i64 most_cuts = lesser<i64>(batch, lesser<i64>(ceil_div(work, kLookupsInTask), threads > 1 ? 4 * threads : 1));
-  parallel_for(work * a.layout.width < 32768 * features ? 1 : threads, features * most_cuts, [&](i64 number) {
-    const i64 f = number / most_cuts, cut = number % most_cuts;
-    const i64 cuts = lesser(most_cuts, ceil_div(a.lookups.feature(f).size() + batch, kLookupsInTask));
-    if (cut >= cuts) return;
+  if (work * a.layout.width < 32768 * features) threads = 1;
+  const i64 each = greater(kLookupsInTask, work / (16 * threads));
+  const Array<i64> ends(features);  // Of each feature's tasks.
+  for (i64 f = 0, tasks = 0; f < features; ++f) {
+    ends[f] = tasks += lesser(batch, ceil_div(a.lookups.feature(f).size() + batch, each));
+  }
+  parallel_for(threads, ends[features - 1], [&](i64 number) {
+    const i64 f = first_true<i64>(0, features, [&](i64 at) { return ends[at] > number; });
+    const i64 before = f ? ends[f - 1] : 0, cut = number - before, cuts = ends[f] - before;
     const i64 first = batch * cut / cuts, end = batch * (cut + 1) / cuts;
     const Task task{a, a.layout.features[f], a.storage[f], a.lookups.span(f * batch + first, f * batch + end)};
+    const i64 output_bytes = lesser<i64>(512, task.feature.dim * sizeof(OUTPUT));
     task.run([&](auto format) {
       for (i64 sample = first; sample < end; ++sample) {
         OUTPUT* output = a.output + sample * a.layout.width + task.feature.column;
+        if (sample + kBagsAhead < end) prefetch_to_write(output + kBagsAhead * a.layout.width, output_bytes);
         task.pool<decltype(format)::kValue>(a.lookups.bag(f * batch + sample), output);
       }
     });

@@ -9,7 +9,7 @@
 struct alignas(16) Storage {
   i64 start;
   u32 stride;  // From row to row; a multiple of 4.
-  u8 kind;     // Twice the format, plus 1 if the elements of every row start at a multiple of 16 bytes.
+  u8 kind;     // Twice the format, plus 1 for floats whose rows start at multiples of 16 bytes.
   u8 group_bits;  // On CUDA a row takes a group of 2^group_bits lanes, once for each of its slices.
   u16 slices;
 };
@@ -22,10 +22,6 @@ struct LookupArgs {
   OUTPUT* output;
   i64 split;  // How finely the work is cut; each CUDA kernel says what it counts.
 };
-
-// Scaled codes and biases are summed apart, which saves an addition for each element. The two sums grow with opposite
-// signs, and would cancel each other's digits in a long bag, so they are joined after this many rows.
-constexpr int kRowsApart = 32;
 
 // What the sum of a bag is multiplied by.
 INLINE float pooling_factor(u32 length) { return MEAN && length > 0 ? 1.0f / float(length) : 1.0f; }

@@ -1,7 +1,7 @@
 // In-place row updates on the CPU. Nothing is written unless every update is good. Of duplicates, the last wins.
 #include <stdlib.h>
 
-#include "common/cpu.h"
+#include "quantized/host.h"
 #include "quantized/update.h"
 
 namespace {
@@ -11,31 +11,23 @@ constexpr i64 kCheckedInTask = 4096;
 constexpr i64 kPrefetchBytes = 256;  // Of a row. The hardware follows on from there.
 constexpr int kBatch = 1024, kAhead = 16;
 
-template <class T>
-struct Array {
-  T* const at;
-  explicit Array(i64 size) : at(new T[size]) {}
-  Array(const Array&) = delete;
-  ~Array() { delete[] at; }
-};
-
 void find_targets(const Description& tables, Target* targets) {
   struct Start {
     i64 buffer, offset, table;
   };
   const Array<Start> starts(tables.count);
-  for (i64 table = 0; table < tables.count; ++table) starts.at[table] = {tables.buffer(table), tables.offsets[table], table};
+  for (i64 table = 0; table < tables.count; ++table) starts[table] = {tables.buffer(table), tables.offsets[table], table};
   qsort(starts.at, tables.count, sizeof(Start), [](const void* left, const void* right) {
     const Start &x = *static_cast<const Start*>(left), &y = *static_cast<const Start*>(right);
     return x.buffer != y.buffer ? int(x.buffer - y.buffer) : (x.offset > y.offset) - (x.offset < y.offset);
   });
   i64 next = 0;
   for (i64 i = tables.count; i-- > 0;) {
-    const Start start = starts.at[i];
-    if (i + 1 == tables.count || starts.at[i + 1].buffer != start.buffer) {
+    const Start start = starts[i];
+    if (i + 1 == tables.count || starts[i + 1].buffer != start.buffer) {
       next = tables.buffer_bytes[start.buffer];
-    } else if (starts.at[i + 1].offset != start.offset) {
-      next = starts.at[i + 1].offset;
+    } else if (starts[i + 1].offset != start.offset) {
+      next = starts[i + 1].offset;
     }
     targets[start.table] = tables.target(start.table, next);
   }
@@ -51,9 +43,7 @@ void copy_batch(const Copy* copies, int size) {
   for (int i = 0; i < size; ++i) {
     const Copy& later = copies[lesser(i + kAhead, size - 1)];
     const i64 reach = lesser(later.bytes, kPrefetchBytes);
-    for (u64 line = u64(later.to) & ~63ull; line < u64(later.to) + reach; line += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(line), 1);
-    }
+    prefetch_to_write(later.to, reach);
     prefetch(later.from, reach);
     __builtin_memcpy(copies[i].to, copies[i].from, copies[i].bytes);
   }
@@ -73,7 +63,7 @@ CPU_KERNEL(update_rows, UpdateArgs) {
     for (i64 n = part * kCheckedInTask; n < lesser(own.count, (part + 1) * kCheckedInTask); ++n) {
       const Move move = own.move(targets.at, n);
       if (!move.to) return;
-      owners.at[n] = u8(u64(u32(u64(move.to) >> 12) * 0x9e3779b1u) * tasks >> 32);
+      owners[n] = u8(u64(u32(u64(move.to) >> 12) * 0x9e3779b1u) * tasks >> 32);
     }
   });
   if (a.faults->head) return;
@@ -82,7 +72,7 @@ CPU_KERNEL(update_rows, UpdateArgs) {
     for (i64 n = 0; n < a.count;) {
       i64 mine[kBatch];
       int size = 0;
-      for (; n < a.count && size < kBatch; ++n) mine[size] = n, size += owners.at[n] == task;
+      for (; n < a.count && size < kBatch; ++n) mine[size] = n, size += owners[n] == task;
       Copy copies[kBatch];
       for (int i = 0; i < size; ++i) {
         const Move move = a.move(targets.at, mine[i]);

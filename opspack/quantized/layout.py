@@ -9,8 +9,8 @@ from torch import Tensor
 
 from opspack.tbe.layout import Layout
 
-HEADER_BYTES = 4  # An integer row starts with an fp16 scale and an fp16 bias.
-_ROW_ALIGNMENT = 4
+_HEADER_BYTES = 4  # An integer row starts with an fp16 scale and an fp16 bias.
+_ROW_ALIGNMENTS = (4, 8, 16, 32, 64, 128)
 _TABLE_ALIGNMENT = 128
 _SPARE_BYTES = 64  # After the last table, so that a vector load may reach past a row.
 _SPEC_VERSION = "quantized1"
@@ -23,7 +23,7 @@ class Format(NamedTuple):
     dtype: torch.dtype | None  # None for integer codes.
 
     def row_bytes(self, dim: int) -> int:
-        return -(-dim * self.bits // 8) + (0 if self.dtype else HEADER_BYTES)
+        return -(-dim * self.bits // 8) + (0 if self.dtype else _HEADER_BYTES)
 
 
 FORMATS = {
@@ -54,9 +54,11 @@ def choose_formats(layout: Layout, formats: str | Mapping[str, str]) -> list[For
     return [FORMATS[chosen[name]] for name in names]
 
 
-def make_spec(layout: Layout, formats: str | Mapping[str, str]) -> str:
+def make_spec(layout: Layout, formats: str | Mapping[str, str], row_alignment: int) -> str:
+    if not isinstance(row_alignment, int) or row_alignment not in _ROW_ALIGNMENTS:
+        raise ValueError(f"row_alignment is {row_alignment!r}; use one of {', '.join(map(str, _ROW_ALIGNMENTS))}")
     names = ",".join(format.name for format in choose_formats(layout, formats))
-    return PackedLayout.of(f"{_SPEC_VERSION};{names};{layout.spec}").spec
+    return PackedLayout.of(f"{_SPEC_VERSION};{row_alignment};{names};{layout.spec}").spec
 
 
 class PackedLayout:
@@ -66,17 +68,18 @@ class PackedLayout:
     """
 
     def __init__(self, spec: str) -> None:
-        version, names, plain_spec = [*spec.split(";", 2), "", ""][:3]
-        if version != _SPEC_VERSION or not set(names.split(",")) <= set(FORMATS):
+        version, alignment, names, plain_spec = [*spec.split(";", 3), "", "", ""][:4]
+        known = alignment in map(str, _ROW_ALIGNMENTS) and set(names.split(",")) <= set(FORMATS)
+        if version != _SPEC_VERSION or not known:
             raise ValueError(f"spec {spec[:80]!r} is not one that this release of opspack writes; upgrade opspack")
         self.spec, self.plain = spec, Layout.of(plain_spec)
         self.formats = [FORMATS[name] for name in names.split(",")]
         self.row_bytes = [f.row_bytes(table.dim) for f, table in zip(self.formats, self.plain.tables, strict=True)]
-        self.strides = [round_up(size, _ROW_ALIGNMENT) for size in self.row_bytes]
+        self.strides = [round_up(size, int(alignment)) for size in self.row_bytes]
         self.starts: list[int] = []
         end = 0
-        for table, stride, format in zip(self.plain.tables, self.strides, self.formats, strict=True):
-            self.starts.append(round_up(end, _TABLE_ALIGNMENT) + (0 if format.dtype else _ROW_ALIGNMENT - HEADER_BYTES))
+        for table, stride in zip(self.plain.tables, self.strides, strict=True):
+            self.starts.append(round_up(end, _TABLE_ALIGNMENT))
             end = self.starts[-1] + table.rows * stride
         self.size = end + _SPARE_BYTES
 

@@ -10,19 +10,18 @@ from torch import Tensor
 
 from opspack.meta import quantized as meta
 from opspack.quantized import codec
-from opspack.quantized.layout import HEADER_BYTES, PackedLayout
+from opspack.quantized.layout import PackedLayout
 from opspack.runtime import cpu, cuda, driver
 from opspack.runtime.dispatch import Backends
 from opspack.tbe import arguments, reference
 from opspack.tbe.records import Lookups
 
 # These mirror constants of the CUDA kernels.
-_THREADS = 256
+_THREADS = 128
 _UNPOOLED_THREADS, _UNPOOLED_RUN = 128, 4
 _INTEGER_COLUMNS, _FLOAT_COLUMNS = 16, 8
-_WIDE = 16
 
-_STEPS = 64
+_STEPS = 32
 
 
 class _Shape:
@@ -33,8 +32,8 @@ class _Shape:
         self.kinds = self.formats = self.slices = self.group_bits = lanes = 0
         for table, dim in zip(layout.plain.feature_tables, layout.plain.feature_dims, strict=True):
             format, start, stride = layout.formats[table], layout.starts[table], layout.strides[table]
-            columns, header = (_FLOAT_COLUMNS, 0) if format.dtype else (_INTEGER_COLUMNS, HEADER_BYTES)
-            kind = 2 * format.number + ((start + header | stride) % _WIDE == 0)
+            columns = _FLOAT_COLUMNS if format.dtype else _INTEGER_COLUMNS
+            kind = 2 * format.number + (format.dtype is not None and stride % 16 == 0)
             group_bits, slices = min(((dim - 1) // columns).bit_length(), 5), -(-dim // (32 * columns))
             records.append(struct.pack("qIBBH", start, stride, kind, group_bits, slices))
             self.kinds |= 1 << kind

@@ -33,6 +33,8 @@ class QuantizedTableBatchedEmbedding(nn.Module):
             nothing. An id of -1 is padding.
         output_dtype: fp32, fp16 or bf16. Sums are in fp32.
         device: of the tables.
+        row_alignment: rows are padded to a multiple of this many bytes, a power of two from 4 to 128. 16 gives the
+            layout that FBGEMM uses on CUDA.
     """
 
     weight: Tensor
@@ -46,10 +48,12 @@ class QuantizedTableBatchedEmbedding(nn.Module):
         bounds: str = "raise",
         output_dtype: torch.dtype = torch.float32,
         device: torch.device | str | int | None = None,
+        *,
+        row_alignment: int = 4,
     ) -> None:
         super().__init__()
         plain = plain_layout.make_spec(tables, feature_table_map, pooling=pooling, kernel="auto", bounds=bounds)
-        self._spec = make_spec(Layout.of(plain), formats)
+        self._spec = make_spec(Layout.of(plain), formats, row_alignment)
         if output_dtype not in FLOATS:
             raise TypeError(
                 f"output_dtype must be torch.float32, torch.float16 or torch.bfloat16, got {output_dtype!r}"
@@ -125,7 +129,7 @@ class QuantizedTableBatchedEmbedding(nn.Module):
         return codec.unpack(self.table(name), layout.formats[number], layout.plain.tables[number].dim, dtype)
 
     def table(self, name: str) -> Tensor:
-        """A live uint8 `[rows, bytes]` view of one table. Rows are padded to a multiple of 4 bytes."""
+        """A live uint8 `[rows, bytes]` view of one table. Rows are padded to a multiple of `row_alignment`."""
         return self._layout.view(self.weight, self._number(name))
 
     @property

@@ -61,6 +61,16 @@ def test_from_float_across_devices():
     assert served.weight.is_cpu and back.weight.is_cuda and torch.equal(served.weight, back.weight.cpu())
 
 
+def test_row_alignment(backend):
+    shapes = [*SHAPES, (5, 3, "fp16")]
+    module, tight = plain.build(shapes, backend, row_alignment=16), plain.build(shapes, backend)
+    assert [module.table(table.name).shape[1] for table in module.tables] == [32, 16, 16]
+    module.update_rows("t1", torch.tensor([8, 2]), torch.randn(2, 7))
+    plain.check_lookup(module, *tbe.draw([*ROWS, 5], 4, 5, backend))
+    tight.load_state_dict(module.state_dict())
+    assert plain.same(map(tight.dequantize, tight.formats), map(module.dequantize, tight.formats))
+
+
 def test_new_tables_are_zeros():
     module = QuantizedTableBatchedEmbedding([Table("t0", 50, 24), Table("t1", 9, 7)], {"t0": "int8", "t1": "int4"})
     assert not module(*tbe.draw(ROWS, 3, 4)).any()
@@ -147,6 +157,7 @@ def test_module_habits(device):
         (lambda t: QuantizedTableBatchedEmbedding(t, "int3"), ValueError, "table 'a' the format 'int3'; use one of"),
         (lambda t: QuantizedTableBatchedEmbedding(t, {"b": "int8"}), ValueError, r"lacks the tables \['a'\].*\['b'\]"),
         (lambda t: QuantizedTableBatchedEmbedding(t, "int8", output_dtype=torch.int8), TypeError, "output_dtype"),
+        (lambda t: QuantizedTableBatchedEmbedding(t, "int8", row_alignment=1), ValueError, "row_alignment is 1"),
         (lambda t: QuantizedTableBatchedEmbedding(t, "int8", pooling="max"), ValueError, "pooling must be"),
         (
             lambda t: QuantizedTableBatchedEmbedding.from_float(torch.nn.Embedding(2, 2), "int8"),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+import opspack
 from opspack.demo import data, ratings
 from opspack.demo.model import DLRM
 from opspack.demo.sequence import SequenceModel
@@ -25,12 +26,15 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--checkpoint", type=Path, help="saved after each epoch, and resumed if it exists (default: a temporary file)")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
     add("--plain", action="store_true", help="train the same model in plain PyTorch, to compare")
+    add("--quantize", choices=["int8", "int4"], help="then quantize the tables, and compare AUC and size")
     add("--seed", type=int, default=0, help="for the initial weights and the held-out tenth (default: 0)")
     arguments = parser.parse_args(argv)
     if arguments.epochs < 1:
         parser.error(f"--epochs must be 1 or more, got {arguments.epochs}")
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device is cuda, but torch sees no GPU; pass --device cpu")
+    if arguments.quantize and arguments.plain:
+        parser.error(f"--quantize {arguments.quantize} needs opspack's tables; leave out --plain")
     return arguments
 
 
@@ -63,6 +67,17 @@ def _train(arguments: argparse.Namespace, checkpoint: Path) -> None:
     if rates:
         print(f"{statistics.median(rates):,.0f} samples a second in the median step")
     print(f"AUC {held_out_auc(run.model, samples):.3f}")
+    if arguments.quantize:
+        _quantize(run.model, samples, arguments.quantize)
+
+
+def _quantize(model: torch.nn.Module, samples: data.Samples, format: str) -> None:
+    trained = model.embedding
+    assert isinstance(trained, opspack.TableBatchedEmbedding)
+    served = opspack.QuantizedTableBatchedEmbedding.from_float(trained, format)
+    for label, embedding in ("fp32", trained), (format, served):
+        model.embedding = embedding
+        print(f"{label} tables: {embedding.weight.nbytes:,} bytes, AUC {held_out_auc(model, samples):.4f}")
 
 
 def main(argv: list[str] | None = None) -> None:

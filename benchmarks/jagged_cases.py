@@ -69,6 +69,10 @@ class Batch:
         mask = torch.rand(self.rows, device=self.device) < 0.5
         return mask, True, int(mask.sum())
 
+    def repeats(self):
+        order = torch.randperm(self.shape.batch, device=self.device) // 16 * 16
+        return self.lengths, order, int(self.lengths[order].sum())
+
     def middle(self):
         """The arguments that slice each segment from a quarter of the way in."""
         start, size = self.lengths // 4, self.length // 2
@@ -197,6 +201,12 @@ CASES = {
         lambda *arguments: jagged.jagged_index_select(*arguments[:4]),
         lambda *arguments: fb.jagged_index_select(*arguments[:4]),
         _padded_index_select,
+    ),
+    "select_repeats": Case(  # A sixteenth of the segments, sixteen times each.
+        lambda b: (b.values(), *b.repeats()),
+        lambda b, arguments: (arguments[-1] * b.row * 17 // 16, arguments[-1] * b.row + b.v),
+        jagged.jagged_index_select,
+        lambda *arguments: fb.jagged_index_select(*arguments),
     ),
     "slice": Case(
         lambda b: (b.values(), *b.middle()),

@@ -22,10 +22,11 @@ struct Tile {
 
 static int side(i64 size, i64 start) { return lesser<i64>(kSide, size - start); }
 
-// Fills `rows` rows of the tile, with zeros after `columns`.
+// Fills `rows` rows of the tile, with zeros from `columns` to the end of what `multiply` reads.
 static void load_tile(Tile& tile, const T* source, i64 stride, int rows, int columns) {
+  const int end = ceil_div(columns, kVectors * kCount) * kVectors * kCount;
   for (int r = 0; r < rows; ++r) {
-    for (int c = 0; c < kSide; c += kCount) {
+    for (int c = 0; c < end; c += kCount) {
       write(&tile.at[r][c], c < columns ? read(source + r * stride + c, lesser(columns - c, kCount)) : Vector{});
     }
   }

@@ -32,9 +32,8 @@ INLINE Row add_repeats(const Args& a, const Map& map, Row first, i64 source, i64
 
 CUDA_KERNEL(move_rows, Args, kThreads, BLOCKS) {
   __shared__ i64 sources[kMaxRows], picks[kSums ? kMaxRows : 1];
-  check_share(a.map, a.fault);
-  const i64 start = blockIdx.x * a.tile;
-  if (start >= a.rows * a.width) return;
+  if (check_share(a.map, a.fault, a.checkers)) return;
+  const i64 start = (blockIdx.x - a.checkers) * a.tile;
   const u32 packs = lesser(a.tile, a.rows * a.width - start), width = a.width;
   const i64 first_row = start / a.width;
   const u32 skipped = start - first_row * a.width;

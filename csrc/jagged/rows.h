@@ -22,6 +22,7 @@ struct Args {
   u64 fill[2];
   Fault* fault;
   MAP map;
+  i64 checkers;  // On CUDA only.
 };
 
 constexpr bool kSums = kSame<MAP, Unpick>;

@@ -23,15 +23,15 @@ CUDA_KERNEL(scan_spans, Args, kThreads, 4) {
   if (terms.size() == 0 && span < a.spans - 1) return;  // The other line is longer.
   u64 earlier = 0, carry = 0;
   for (i64 s = threadIdx.x; s < span; s += kThreads) earlier += a.sums[line * a.spans + s];
-  if (span > 0) block_prefix_sum<kThreads>(earlier, carry);
 
-  for (i64 start = terms.begin; start < terms.end; start += kTile) {
+  for (i64 start = terms.begin; start == terms.begin || start < terms.end; start += kTile) {
     i64 loaded[kItems];
 #pragma unroll
     for (int k = 0; k < kItems; ++k) {
       const i64 i = start + k * kThreads + threadIdx.x;
       loaded[k] = i < terms.end ? a.job.load(a.alarm, line, i) : 0;
     }
+    if (span > 0 && start == terms.begin) block_prefix_sum<kThreads>(earlier, carry);  // Now both loads are under way.
 #pragma unroll
     for (int k = 0; k < kItems; ++k) cell(k * kThreads + threadIdx.x) = loaded[k];
     __syncthreads();

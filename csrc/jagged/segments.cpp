@@ -1,6 +1,4 @@
 // The CPU's twin of segments.cu and dots.cu. Here N is 1.
-#include <cmath>
-
 #include "jagged/numbers.h"
 #include "jagged/tasks.h"
 
@@ -20,7 +18,7 @@ INLINE V exponential(V x) {
     for (const float coefficient : kRest) series = series * r + coefficient;
     return x < -87.0f ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
   } else {
-    for (int i = 0; i < kCount; ++i) x[i] = std::exp(x[i]);
+    for (int i = 0; i < kCount; ++i) x[i] = __builtin_exp(x[i]);
     return x;
   }
 }

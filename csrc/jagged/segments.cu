@@ -82,7 +82,7 @@ struct Columns {
     }
   }
 
-  // Then gives the first warp the summary of the block. The whole block calls it, once.
+  // Then gives the first warp the summary of the block. The whole block calls it, with a barrier between calls.
   INLINE void merge_block() {
     __shared__ Number states[kThreads / kWarp][Op::kState > 1 ? 2 : 1][N][kWarp];
 #pragma unroll
@@ -161,24 +161,35 @@ CUDA_KERNEL(reduce_pieces, Args, kThreads, BLOCKS) {
   }
 }
 
+// Whether this round merges partial results into that of `chunk`.
+INLINE bool leads(const Args& a, i64 chunk) {
+  if (chunk >= a.cut.chunks || a.owners[chunk] < 0) return false;
+  const Span slots = a.cut.slots(a.cut.of_chunk(chunk, a.owners[chunk]).whole);
+  return ((chunk - slots.begin) & (a.stride * kFanIn - 1)) == 0 && (a.stride == 1 || slots.size() > a.stride);
+}
+
 // Merges a segment's partial results 0, stride, ... (kFanIn - 1) * stride into the first, and so on along the segment.
+// Few chunks lead, so with wide rows or in a later round, a block looks at a window of them.
 CUDA_KERNEL(merge_pieces, Args, kThreads, 8) {
   const Worker worker(a, blockIdx.x, 0);
-  const i64 chunk = worker.unit, reach = a.stride * kFanIn;
-  if (a.owners[chunk] < 0) return;
-  const Piece piece = a.cut.of_chunk(chunk, a.owners[chunk]);
-  const Span slots = a.cut.slots(piece.whole);
-  if (((chunk - slots.begin) & (reach - 1)) || (a.stride > 1 && slots.size() <= a.stride)) return;
-  Columns columns(a, worker);
-  const i64 end = columns.active ? lesser(slots.end, chunk + reach) : 0;
+  const i64 window = lesser<i64>(a.slices * a.stride, kWarp), first = worker.unit * window, reach = a.stride * kFanIn;
+  u32 leaders = __ballot_sync(kAllLanes, lane_id() < window && leads(a, first + lane_id()));
+  for (; leaders; leaders &= leaders - 1) {
+    const i64 chunk = first + __ffs(leaders) - 1;
+    const Piece piece = a.cut.of_chunk(chunk, a.owners[chunk]);
+    const Span slots = a.cut.slots(piece.whole);
+    Columns columns(a, worker);
+    const i64 end = columns.active ? lesser(slots.end, chunk + reach) : 0;
 #pragma unroll 4
-  for (i64 at = chunk + worker.row * a.stride; at < end; at += worker.step * a.stride) columns.merge_saved(at);
-  columns.merge_warp();
-  columns.merge_block();
-  if (Op::kWritesRows || slots.size() > reach) {
-    columns.save(chunk);
-  } else {
-    columns.finish(piece);
+    for (i64 at = chunk + worker.row * a.stride; at < end; at += worker.step * a.stride) columns.merge_saved(at);
+    columns.merge_warp();
+    columns.merge_block();
+    if (Op::kWritesRows || slots.size() > reach) {
+      columns.save(chunk);
+    } else {
+      columns.finish(piece);
+    }
+    __syncthreads();
   }
 }
 

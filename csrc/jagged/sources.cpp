@@ -4,6 +4,9 @@
 
 CPU_KERNEL(write_sources, Args) {
   walk(a.map, a.fault, a.rows, a.tile, threads, [&](i64 row, Run run) {
-    for (i64 i = 0; i < run.count; ++i) a.out[row + i] = run.source < 0 ? a.missing : run.source + i;
+    T* const out = a.out + row;
+    const i64 first = run.source < 0 ? a.missing : run.source, keep = run.source < 0 ? 0 : -1;
+#pragma omp simd
+    for (i64 i = 0; i < run.count; ++i) out[i] = first + (i & keep);
   });
 }

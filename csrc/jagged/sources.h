@@ -12,4 +12,5 @@ struct Args {
   i64 missing;
   Fault* fault;
   MAP map;
+  i64 checkers;  // On CUDA only.
 };

@@ -5,12 +5,14 @@
 #include "jagged/maps.h"
 
 constexpr int kThreads = 256;
-constexpr int kMaxRows = 2050;  // In a tile: the launcher's _TILE_ROWS, and a part of a row at each end.
+constexpr int kMaxRows = TILE_ROWS + 2;  // A tile may hold a part of a row at each end.
 
-// Checks this block's share of the offsets.
+// The first `checkers` blocks only check the offsets, so that no tile waits for that. Returns whether this is one.
 template <class Map>
-INLINE void check_share(const Map& map, Fault* fault) {
-  map.check(fault, i64(blockIdx.x) * kThreads + threadIdx.x, i64(gridDim.x) * kThreads);
+INLINE bool check_share(const Map& map, Fault* fault, i64 checkers) {
+  if (blockIdx.x >= checkers) return false;
+  map.check(fault, i64(blockIdx.x) * kThreads + threadIdx.x, checkers * kThreads);
+  return true;
 }
 
 // Fills `sources`, in shared memory, with the source of each of `rows` rows from `first`; and `picks`, unless it is

@@ -2,8 +2,10 @@ import functools
 import importlib.util
 import math
 
+import numpy
 import pytest
 import torch
+from packaging.version import Version
 
 from opspack.jagged.kernels import matmul
 from opspack.runtime import dispatch
@@ -15,6 +17,8 @@ POISON = 0xFF  # NaN in every floating dtype.
 @functools.cache
 def _interpreted_tiles():
     triton = pytest.importorskip("triton")
+    if Version(triton.__version__) < Version("3.8") and Version(numpy.__version__) >= Version("2.4"):
+        pytest.skip("this Triton's interpreter needs an older NumPy")
     spec = importlib.util.find_spec("opspack.jagged.kernels.tiles")
     module = importlib.util.module_from_spec(spec)
     with triton.knobs.runtime.scope():

@@ -92,7 +92,7 @@ def test_large_batches(device, size):
 
 @pytest.mark.parametrize("name", ["sum", "max", "softmax"])
 def test_a_segment_that_needs_several_rounds_of_merging(backend, name):
-    check(name, Batch((5, 20_000, 0, 4500), max_length=20_000, width=68), backend)
+    check(name, Batch((5, 20_000, 0, 4500, 300, 300), max_length=20_000, width=136), backend)
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from opspack.runtime import cpu, cuda, faults
 from opspack.runtime.dispatch import Backends, address
 
 _THREADS = 256
-_TILE_ROWS = 2048  # What a block has shared memory for.
+_TILE_ROWS = 2048  # The most in any tile.
 _TASK_BYTES = 1 << 18
 
 
@@ -25,7 +25,7 @@ class _Tuning(NamedTuple):
     blocks: int  # Resident on a multiprocessor, which sets the registers of a thread.
 
 
-_COPYING, _COMPUTING, _SUMMING = _Tuning(1024, 4, 6), _Tuning(1024, 2, 8), _Tuning(2048, 2, 6)
+_COPYING, _COMPUTING, _SUMMING = _Tuning(1024, 4, 6), _Tuning(1024, 2, 6), _Tuning(2048, 2, 6)
 _NARROW = _Tuning(2048, 4, 6)
 
 
@@ -62,10 +62,12 @@ def _levels(mapping: maps.Map | maps.Unpick) -> int:
     return len(mapping.levels) if isinstance(mapping, maps.Nesting) else 1
 
 
-def _blocks(tiles: int, mapping: maps.Map | maps.Unpick) -> int:
-    """Blocks beyond the tiles only check offsets."""
-    entries = max([level.segments for level in mapping.levels], default=0)
-    return max(tiles, min(entries // (4 * _THREADS) + 1, 1024))
+def _checkers(mapping: maps.Map | maps.Unpick) -> int:
+    """The blocks that check the offsets."""
+    entries = 0
+    for level in mapping.levels:
+        entries += level.segments
+    return min(entries // _THREADS + 1, 1024)
 
 
 def _tile(count: int, most: int, device: torch.device) -> int:
@@ -87,12 +89,14 @@ def _move_cuda(out: Tensor, rows: int, mapping: maps.Map | maps.Unpick, operands
         tuning = _SUMMING if isinstance(mapping, maps.Unpick) else _COMPUTING
     tile = _tile(packs, tuning.tile, device)
     defines["UNROLL"], defines["BLOCKS"] = tuning.unroll, tuning.blocks
+    defines["TILE_ROWS"] = _TILE_ROWS if width < 8 else _TILE_ROWS // 8  # Shared memory is taken from the L1 cache.
     kernel = cuda.kernel(
         device, "jagged/rows.cu", "move_rows", DTYPE=dtype, PACK=pack_bytes // dtype.itemsize, **defines
     )
     fill = _fill_words(out.dtype, operands.fill, repr(operands.fill))
-    blocks = _blocks(-(-packs // tile), mapping)
-    kernel(blocks, _THREADS, *pointers, rows, width, tile, *fill, faults.slot(device), *mapping.fields())
+    checkers = _checkers(mapping)
+    fields = (*pointers, rows, width, tile, *fill, faults.slot(device), *mapping.fields(), checkers)
+    kernel(checkers + -(-packs // tile), _THREADS, *fields)
 
 
 def _move_cpu(out: Tensor, rows: int, mapping: maps.Map | maps.Unpick, operands: Operands) -> None:
@@ -140,13 +144,12 @@ move = Backends(_move_cuda, _move_cpu, _move_reference)
 
 
 def _sources_cuda(out: Tensor, mapping: maps.Map, missing: int) -> None:
-    device, rows, name = out.device, out.shape[0], type(mapping).__name__
-    kernel = cuda.kernel(
-        device, "jagged/sources.cu", "write_sources", DTYPE=out.dtype, MAP=name, LEVELS=_levels(mapping)
-    )
-    tile = _tile(rows, _TILE_ROWS, device)
-    blocks = _blocks(-(-rows // tile), mapping)
-    kernel(blocks, _THREADS, out.data_ptr(), rows, tile, missing, faults.slot(device), *mapping.fields())
+    device, rows = out.device, out.shape[0]
+    defines: dict = {"MAP": type(mapping).__name__, "LEVELS": _levels(mapping), "TILE_ROWS": _TILE_ROWS}
+    kernel = cuda.kernel(device, "jagged/sources.cu", "write_sources", DTYPE=out.dtype, **defines)
+    tile, checkers = _tile(rows, _TILE_ROWS, device), _checkers(mapping)
+    fields = (out.data_ptr(), rows, tile, missing, faults.slot(device), *mapping.fields(), checkers)
+    kernel(checkers + -(-rows // tile), _THREADS, *fields)
 
 
 def _sources_cpu(out: Tensor, mapping: maps.Map, missing: int) -> None:

@@ -28,10 +28,10 @@ _OPS = {
     "Sum": _Traits(1, False, 8, 5, 8, 5),
     "Max": _Traits(1, False, 8, 5, 8, 5),
     "Dots": _Traits(0, False, 4, 8, 4, 4),
-    "Spread": _Traits(0, True, 4, 8, 8, 4),
-    "MaxGrad": _Traits(1, True, 8, 5, 4, 5),
-    "Softmax": _Traits(2, True, 4, 8, 4, 5),
-    "SoftmaxGrad": _Traits(1, True, 8, 5, 4, 5),
+    "Spread": _Traits(0, True, 8, 6, 4, 4),
+    "MaxGrad": _Traits(1, True, 8, 5, 4, 4),
+    "Softmax": _Traits(2, True, 4, 8, 4, 4),
+    "SoftmaxGrad": _Traits(1, True, 8, 5, 4, 4),
 }
 
 
@@ -71,7 +71,8 @@ def merge_pieces(kernel: cuda.Kernel, cut: Cut, lanes: Lanes, fields: tuple[int,
     """Queues the rounds of the tree. `fields` lacks the stride."""
     stride = 1
     while stride < cut.most_pieces:
-        kernel(cut.chunks * lanes.slices, THREADS, *fields, stride)
+        window = min(lanes.slices * stride, 32)
+        kernel(-(-cut.chunks // window) * lanes.slices, THREADS, *fields, stride)
         stride *= _FAN_IN
 
 
@@ -83,9 +84,8 @@ def _run_cuda(out: Tensor, task: Task) -> None:
     pack = math.gcd(16, width * size, *packed) // size
     packs = width // pack
 
-    segments = task.offsets.segments
-    few = segments <= 16 * cuda.multiprocessors(device)
-    rows_at_once = 32 if few else mean_length(task.offsets, task.max_length) // traits.rows_per_lane
+    sms, mean = cuda.multiprocessors(device), mean_length(task.offsets, task.max_length)
+    rows_at_once = 32 if task.offsets.segments <= 16 * sms else mean // traits.rows_per_lane
     if op == "Dots":
         lanes = Lanes.of(packs, rows_at_once)._replace(slices=task.heads)
         out.zero_()
@@ -93,6 +93,8 @@ def _run_cuda(out: Tensor, task: Task) -> None:
         lanes = Lanes.of(packs * task.heads, rows_at_once)
     # A segment's team may get as many rows as a chunk's block, so a small team makes for short chunks.
     shift = min(BLOCK_SHIFT, lanes.team_shift + 3) - lanes.group_shift + traits.chunk_steps
+    if 8 * mean <= 1 << shift:  # Most chunks' blocks will search and find no work, so launch only about one wave.
+        shift += min(((task.offsets.limit >> shift) // (8 * sms)).bit_length(), 2)
     cut = Cut.of(task.offsets, task.max_length, shift, traits.writes_rows)
     partials = cut.partials(out, traits.state * task.heads * width) if traits.state else None
     owners = cut.owners(out) if traits.state else None

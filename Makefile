@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+KERNEL_TESTS := not compile and not demo and not serving and not compat and not composition and not past_2
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench sanitize sanitize-gpu
 
 # make demo ARGS=path/to/u.data
 demo: $(VENV)/.base
@@ -18,6 +19,19 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m pytest benchmarks -q --benchmark-quiet $(ARGS)
+
+# The CPU kernels under AddressSanitizer and UndefinedBehaviorSanitizer. It needs g++.
+sanitize: $(VENV)/.dev
+	CXX="g++ -g -fsanitize=address,undefined -fno-sanitize-recover=all" OPSPACK_CACHE_DIR=$(VENV)/sanitized \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+	$(BIN)/python -m pytest -q --capture=sys -m "not gpu" -k "cpu and $(KERNEL_TESTS)" $(ARGS)
+
+# The CUDA kernels under compute-sanitizer. torch's caching allocator would hide overruns.
+sanitize-gpu: $(VENV)/.dev
+	for tool in memcheck racecheck initcheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    $(BIN)/python -m pytest -q -m gpu -k "not graph and $(KERNEL_TESTS)" $(ARGS) || exit 1; \
+	done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -109,5 +109,5 @@ def _stand_in(home: Path, reason: str, pid: int) -> Path:
         stacklevel=2,
     )
     temporary = Path(tempfile.mkdtemp(prefix="opspack-"))
-    atexit.register(lambda: os.getpid() == pid and shutil.rmtree(temporary, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(temporary, ignore_errors=True) if os.getpid() == pid else None)
     return temporary

@@ -172,13 +172,14 @@ def _in_place(combine: Callable[..., list[Part] | None], self: Any, *args: Any, 
     return self
 
 
-for _combine, _op, _in_place_op in [
-    (_summed_parts, aten.add, aten.add_),
-    (_scaled_parts, aten.mul, aten.mul_),
-    (_divided_parts, aten.div, aten.div_),
-]:
-    _handles(_op.Tensor, _op.Scalar)(functools.partial(_new, _combine))
-    _handles(_in_place_op.Tensor, _in_place_op.Scalar)(functools.partial(_in_place, _combine))
+def _handle_both(combine: Callable[..., list[Part] | None], op: Any, in_place_op: Any) -> None:
+    _handles(op.Tensor, op.Scalar)(functools.partial(_new, combine))
+    _handles(in_place_op.Tensor, in_place_op.Scalar)(functools.partial(_in_place, combine))
+
+
+_handle_both(_summed_parts, aten.add, aten.add_)
+_handle_both(_scaled_parts, aten.mul, aten.mul_)
+_handle_both(_divided_parts, aten.div, aten.div_)
 
 
 @_handles(aten.detach.default, aten.alias.default)
@@ -248,12 +249,12 @@ class Token(Tensor):
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    inner: Tensor
+    empty: Tensor
 
     @staticmethod
     def __new__(cls, inner: Tensor) -> "Token":
         self = Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
-        self.inner = inner
+        self.empty = inner
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -264,11 +265,11 @@ class Token(Tensor):
         return f"{_source_hash()} {self.device}"
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["inner"], None
+        return ["empty"], None
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: None, size: Any, stride: Any) -> "Token":
-        return Token(inner["inner"])
+        return Token(inner["empty"])
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -278,7 +279,7 @@ class Token(Tensor):
             output_grad, indices, offsets, per_sample_weights, _, spec, dtype = args
             part = Part.of([output_grad, *ops.sort(indices, offsets, per_sample_weights, spec)])
             return RowGradient(Contents(spec, [part]), dtype, output_grad.device)
-        args, kwargs = tree_map_only(Token, lambda token: token.inner, (args, kwargs or {}))
+        args, kwargs = tree_map_only(Token, lambda token: token.empty, (args, kwargs or {}))
         return tree_map_only(Tensor, Token, op(*args, **kwargs))
 
 

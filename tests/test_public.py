@@ -1,0 +1,168 @@
+"""Snapshots of what programs may depend on. A release may add lines to them, and never changes or removes one.
+
+`EXPECTTEST_ACCEPT=1 pytest tests/test_public.py` rewrites them.
+"""
+
+import inspect
+
+import torch
+from expecttest import assert_expected_inline
+
+import opspack
+
+
+def describe(name, function):
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return f"{name}{inspect.Signature([p for p in parameters if p.name != 'self'])}"
+
+
+def public(module):
+    for name in sorted(module.__all__):
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            yield from (f"{name}.{line}" for line in public(value))
+            continue
+        yield name if value is opspack.RowGradient else describe(name, value)
+        for member in sorted(vars(value)) if inspect.isclass(value) else ():
+            if not member.startswith("_") and member != "extra_repr":
+                found = getattr(value, member)
+                yield describe(f"{name}.{member}", found) if callable(found) else f"{name}.{member}"
+
+
+def test_functions_and_classes():
+    assert_expected_inline(
+        "\n".join(public(opspack)),
+        """\
+FloatToFused8BitRowwiseQuantized(input)
+FloatToFusedNBitRowwiseQuantizedSBHalf(input, bit_rate, scale_bias_last=True)
+Fused8BitRowwiseQuantizedToFloatOrHalf(input, output_dtype=0, scale_bias_last=True, quant_padding_float_type=True)
+FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf(input, bit_rate, output_dtype=0, scale_bias_last=True)
+HostDeviceBufferPair(shape, dtype=torch.float32, fill=0, device=None)
+HostDeviceBufferPair.dev
+HostDeviceBufferPair.fill_random_(low=0, high=None, generator=None)
+HostDeviceBufferPair.from_file(path, shape, dtype=torch.float32, device=None)
+HostDeviceBufferPair.from_tensor(tensor, device=None)
+HostDeviceBufferPair.host
+HostDeviceBufferPair.load(path)
+HostDeviceBufferPair.save(path)
+HostDeviceBufferPair.sync_to_device(rows=None, non_blocking=False)
+HostDeviceBufferPair.sync_to_host(rows=None, non_blocking=False)
+HostDeviceBufferPair.wait()
+QuantizedTableBatchedEmbedding(tables, formats, feature_table_map=None, pooling='sum', bounds='raise', output_dtype=torch.float32, device=None, *, row_alignment=4)
+QuantizedTableBatchedEmbedding.dequantize(name, dtype=torch.float32)
+QuantizedTableBatchedEmbedding.formats
+QuantizedTableBatchedEmbedding.forward(indices, offsets, per_sample_weights=None)
+QuantizedTableBatchedEmbedding.from_float(module, formats, **options)
+QuantizedTableBatchedEmbedding.load_packed(name, packed)
+QuantizedTableBatchedEmbedding.table(name)
+QuantizedTableBatchedEmbedding.tables
+QuantizedTableBatchedEmbedding.update_packed_rows(name, rows, packed)
+QuantizedTableBatchedEmbedding.update_rows(name, rows, values)
+RowGradient
+RowGradient.to_dense(dtype=None, *, masked_grad=None)
+RowTracker(module)
+RowTracker.take(formats=None)
+Table(name, rows, dim)
+TableBatchedEmbedding(tables, feature_table_map=None, pooling='sum', kernel='auto', bounds='raise', dtype=torch.float32, output_dtype=None, device=None, *, location='device', cache_rows=None)
+TableBatchedEmbedding.cache_stats()
+TableBatchedEmbedding.flush()
+TableBatchedEmbedding.forward(indices, offsets, per_sample_weights=None, batch_size_per_feature_per_rank=None)
+TableBatchedEmbedding.from_embedding_bags(bags, **options)
+TableBatchedEmbedding.prefetch(indices, offsets)
+TableBatchedEmbedding.reset_parameters()
+TableBatchedEmbedding.table(name)
+TableBatchedEmbedding.tables
+asynchronous_complete_cumsum(t_in)
+asynchronous_exclusive_cumsum(t_in)
+asynchronous_inclusive_cumsum(t_in)
+batched_dense_vec_jagged_2d_mul(v, a_values, a_offsets)
+check()
+dense_to_jagged(dense, x_offsets, total_L=None)
+emb_inplace_update(dev_weights, uvm_weights, weights_placements, weights_offsets, weights_tys, D_offsets, update_weights, update_table_indices, update_row_indices, update_offsets, row_alignment=1, lxu_cache_weights=None, lxu_cache_locations=None, rows_per_table=None)
+jagged_1d_to_dense(values, offsets, max_sequence_length, padding_value=0)
+jagged_2d_to_dense(values, offsets, max_sequence_length)
+jagged_concat(a_values, a_offsets, b_values, b_offsets)
+jagged_dense_bmm(x_values, x_offsets, y, max_L=None)
+jagged_dense_dense_elementwise_add_jagged_output(x_values, x_offsets, y_0, y_1)
+jagged_dense_elementwise_add(x_values, x_offsets, y)
+jagged_dense_elementwise_add_jagged_output(x_values, x_offsets, y)
+jagged_dense_elementwise_mul(x_values, x_offsets, y)
+jagged_index_select(values, lengths, indices, num_dense_output_rows=None)
+jagged_jagged_bmm(x_values, y_values, x_offsets, max_L=None)
+jagged_reduce(values, offsets, reduce='sum')
+jagged_slice(x_values, x_lengths, start, slice_length, total_L=None)
+jagged_softmax(values, x_offsets, max_L=None)
+jagged_split(values, a_offsets, b_offsets, a_total=None)
+jagged_to_nested(values, offsets, max_length=None)
+jagged_to_padded_dense(values, offsets, max_lengths, padding_value=0)
+masked_index_put(dst, indices, values, count=None)
+masked_index_put_(dst, indices, values, count=None, use_pipeline=False, preferred_sms=-1)
+masked_index_select(dst, indices, values, count=None)
+masked_index_select_(dst, indices, values, count=None, use_pipeline=False, preferred_sms=-1)
+masked_select_jagged_1d(values, lengths, mask, check_length=True, total_L=None)
+nested_to_jagged(nested)
+offsets_range(offsets, range_size)
+optim.Adagrad(params, lr=0.01, *, eps=1e-10, weight_decay=0.0, max_gradient=None, stochastic_rounding=True, in_backward=False)
+optim.Adam(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0, *, max_gradient=None, stochastic_rounding=True, in_backward=False)
+optim.LAMB(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0, *, max_gradient=None, stochastic_rounding=True, in_backward=False)
+optim.LARS(params, lr=0.01, *, momentum=0.9, eta=0.001, weight_decay=0.0, max_gradient=None, stochastic_rounding=True, in_backward=False)
+optim.PartialRowwiseAdam(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0, *, max_gradient=None, stochastic_rounding=True, in_backward=False)
+optim.PartialRowwiseLAMB(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0, *, max_gradient=None, stochastic_rounding=True, in_backward=False)
+optim.RowwiseAdagrad(params, lr=0.01, *, eps=1e-08, weight_decay=0.0, decoupled_weight_decay=False, max_norm=None, max_gradient=None, stochastic_rounding=True, in_backward=False)
+optim.SGD(params, lr=0.001, *, weight_decay=0.0, max_gradient=None, stochastic_rounding=True, in_backward=False)""",
+    )
+
+
+def test_op_schemas():
+    schemas = sorted(str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("opspack::"))
+    assert_expected_inline(
+        "\n".join(schemas),
+        """\
+opspack::cumsum(Tensor terms, str form) -> Tensor
+opspack::dequantize_rows(Tensor input, SymInt bits, ScalarType header_dtype, bool header_last, SymInt? dim, ScalarType dtype) -> Tensor
+opspack::emb_inplace_update(Tensor(a0!) dev_weights, Tensor(a1!) uvm_weights, Tensor weights_placements, Tensor weights_offsets, Tensor weights_tys, Tensor D_offsets, Tensor update_weights, Tensor update_table_indices, Tensor update_row_indices, Tensor update_offsets, SymInt row_alignment, Tensor(a11!)? lxu_cache_weights, Tensor? lxu_cache_locations, Tensor? rows_per_table) -> ()
+opspack::jagged_checked_offsets(Tensor offsets, SymInt limit, str name, str bound) -> Tensor
+opspack::jagged_compress(Tensor values, Tensor words, SymInt rows, bool transposed) -> Tensor
+opspack::jagged_concat(Tensor left, Tensor left_offsets, Tensor right, Tensor right_offsets) -> Tensor
+opspack::jagged_copy_segments(Tensor values, Tensor source, Tensor target, SymInt rows, Tensor? picks, Tensor? shifts, bool transposed, str hint) -> Tensor
+opspack::jagged_dense_bmm(Tensor x, Tensor offsets, Tensor y, SymInt max_length) -> Tensor
+opspack::jagged_dots(Tensor values, Tensor offsets, Tensor vectors, SymInt heads, SymInt max_length) -> Tensor
+opspack::jagged_jagged_bmm(Tensor x, Tensor y, Tensor offsets, SymInt max_length) -> Tensor
+opspack::jagged_max(Tensor values, Tensor offsets) -> Tensor
+opspack::jagged_max_backward(Tensor grad, Tensor values, Tensor offsets, Tensor maxima) -> Tensor
+opspack::jagged_pad(Tensor values, Tensor[] offsets, SymInt[] max_lengths, Scalar padding, Tensor? factor, Tensor? addend) -> Tensor
+opspack::jagged_plan_mask(Tensor lengths, Tensor mask) -> (Tensor, Tensor)
+opspack::jagged_plan_selection(Tensor lengths, SymInt rows, Tensor? picks, Tensor? starts, SymInt longest) -> (Tensor, Tensor, Tensor)
+opspack::jagged_slots(Tensor[] offsets, SymInt[] max_lengths, SymInt rows, str bound) -> Tensor
+opspack::jagged_softmax(Tensor values, Tensor offsets, SymInt max_length) -> Tensor
+opspack::jagged_softmax_backward(Tensor grad, Tensor result, Tensor offsets, SymInt max_length) -> Tensor
+opspack::jagged_split(Tensor values, Tensor left_offsets, Tensor right_offsets, SymInt left_rows) -> (Tensor, Tensor)
+opspack::jagged_spread(Tensor sums, Tensor offsets, SymInt rows, Tensor? weights, SymInt heads, bool mean) -> Tensor
+opspack::jagged_sum(Tensor values, Tensor offsets, Tensor? weights, SymInt heads, bool mean) -> Tensor
+opspack::jagged_unpad(Tensor dense, Tensor[] offsets, SymInt rows, Tensor? other, Tensor? factor, Tensor? addend) -> Tensor
+opspack::mark_rows_(Tensor(a0!) flags, Tensor entries, Tensor segments, str spec) -> ()
+opspack::masked_index_put(Tensor dst, Tensor indices, Tensor values, Tensor? count) -> Tensor
+opspack::masked_index_put_(Tensor(a0!) dst, Tensor indices, Tensor values, Tensor? count, SymInt sms) -> ()
+opspack::masked_index_select(Tensor dst, Tensor indices, Tensor values, Tensor? count) -> Tensor
+opspack::masked_index_select_(Tensor(a0!) dst, Tensor indices, Tensor values, Tensor? count, SymInt sms) -> ()
+opspack::offsets_range(Tensor offsets, SymInt size) -> Tensor
+opspack::quantize_rows(Tensor input, SymInt bits, ScalarType header_dtype, bool header_last) -> Tensor
+opspack::quantized_lookup(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, str spec, ScalarType output_dtype) -> Tensor
+opspack::quantized_write_rows_(Tensor(a0!) weight, Tensor rows, Tensor values, str spec, SymInt table, bool packed) -> ()
+opspack::sparse_bounds_check_(Tensor rows_per_table, Tensor(a1!) indices, Tensor(a2!) offsets, SymInt check_mode, Tensor(a4!) warning, Tensor? batch_offsets) -> ()
+opspack::sparse_bucketize(Tensor lengths, Tensor indices, Tensor? weights, Tensor block_sizes, Tensor? batch_sizes, Tensor? boundaries, Tensor? block_counts, Tensor? keeps_ids, SymInt world, bool keeps_all_ids, bool with_positions, bool with_places) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
+opspack::sparse_checked_indices(Tensor indices, Tensor? limits, SymInt lowest, SymInt limit, str name, str bound) -> Tensor
+opspack::sparse_expand_permute(Tensor permute, Tensor input_offset, Tensor output_offset, SymInt output_size) -> Tensor
+opspack::sparse_invert_permute(Tensor permute) -> Tensor
+opspack::sparse_plan_permute(Tensor permute, Tensor lengths, SymInt rows, str name) -> (Tensor, Tensor, Tensor)
+opspack::sparse_regroup(Tensor[] inputs, str plan, bool transposed) -> Tensor[]
+opspack::sparse_unique_indices(Tensor table_offsets, Tensor offsets, Tensor indices) -> (Tensor, Tensor, Tensor, Tensor)
+opspack::sync_buffer_(Tensor(a0!) dst, Tensor src, Tensor? rows, bool non_blocking) -> ()
+opspack::tbe_lookup(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, Tensor? token, str spec, ScalarType output_dtype) -> Tensor
+opspack::tbe_merge(Tensor[] first, Tensor[] second, SymInt source_shift) -> (Tensor, Tensor, Tensor)
+opspack::tbe_norm(Tensor[] gradient, str spec, float order) -> Tensor
+opspack::tbe_sort(Tensor indices, Tensor offsets, Tensor? per_sample_weights, str spec) -> (Tensor, Tensor, Tensor)
+opspack::tbe_table_grad(Tensor output_grad, Tensor indices, Tensor offsets, Tensor? per_sample_weights, Tensor? token, str spec, ScalarType dtype) -> Tensor
+opspack::tbe_update_(Tensor(a0!) weight, Tensor(a1!)[] state, Tensor[] gradient, Tensor settings, str spec, str rule, bool stochastic) -> ()
+opspack::tbe_weights_grad(Tensor output_grad, Tensor weight, Tensor indices, Tensor offsets, str spec) -> Tensor""",
+    )

@@ -5,46 +5,45 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from opspack.meta.tbe import _expect, _expect_contiguous, output_shape
-from opspack.quantized.layout import PackedLayout
+from opspack.quantized.layout import DTYPES, PackedLayout
 from opspack.tbe.layout import FLOATS, Layout
 
 _BYTES, _INT32 = (torch.uint8,), (torch.int32,)
 _INTEGERS = (torch.int32, torch.int64)
 
 
-def _check_float(name: str, dtype: torch.dtype) -> None:
-    if dtype not in FLOATS:
-        raise TypeError(f"{name} must be {' or '.join(map(str, FLOATS))}, got {dtype}; choose one of those")
+def _dtype(argument: str, name: str, choices: tuple[str, ...] = tuple(DTYPES)) -> torch.dtype:
+    if name not in choices:
+        raise ValueError(f"{argument} is {name!r}; use one of {', '.join(choices)}")
+    return DTYPES[name]
 
 
-def _check_encoding(input: Tensor, dtypes: tuple[torch.dtype, ...], bits: int, header_dtype: torch.dtype) -> None:
+def _check_encoding(input: Tensor, dtypes: tuple[torch.dtype, ...], bits: int, header: str) -> int:
+    """Returns the bytes that scale and bias take."""
     if input.dim() == 0:
         raise ValueError("input must have shape [..., columns], got []; give it at least one dimension")
     _expect("input", input, dtypes, (None,) * input.dim(), input.device)
     if bits not in (2, 4, 8):
         raise ValueError(f"bit_rate is {bits}; use 2, 4 or 8")
-    if header_dtype not in (torch.float32, torch.float16):
-        raise TypeError(f"header_dtype is {header_dtype}; use torch.float32 or torch.float16")
+    return 2 * _dtype("header", header, ("fp32", "fp16")).itemsize
 
 
-def quantize(input: Tensor, bits: int, header_dtype: torch.dtype, header_last: bool) -> Tensor:
-    _check_encoding(input, FLOATS, bits, header_dtype)
-    width = (input.shape[-1] * bits + 7) // 8 + 2 * header_dtype.itemsize
-    return input.new_empty((*input.shape[:-1], width), dtype=torch.uint8)
+def quantize(input: Tensor, bits: int, header: str, header_last: bool) -> Tensor:
+    header_bytes = _check_encoding(input, FLOATS, bits, header)
+    return input.new_empty((*input.shape[:-1], (input.shape[-1] * bits + 7) // 8 + header_bytes), dtype=torch.uint8)
 
 
-def dequantize(
-    input: Tensor, bits: int, header_dtype: torch.dtype, header_last: bool, dim: int | None, dtype: torch.dtype
-) -> Tensor:
-    _check_encoding(input, _BYTES, bits, header_dtype)
-    _check_float("output_dtype", dtype)
-    codes = (input.shape[-1] - 2 * header_dtype.itemsize) * (8 // bits)
-    if guard_or_false(codes < (dim or 0)):
+def dequantize(input: Tensor, bits: int, header: str, header_last: bool, dim: int | None, output_dtype: str) -> Tensor:
+    header_bytes = _check_encoding(input, _BYTES, bits, header)
+    codes = (input.shape[-1] - header_bytes) * (8 // bits)
+    if guard_or_false(codes < (0 if dim is None else dim)):
         raise ValueError(
-            f"input has rows of {input.shape[-1]} bytes, too few for {dim or 'any'} codes with a {header_dtype} scale "
+            f"input has rows of {input.shape[-1]} bytes, too few for {dim or 'any'} codes with an {header} scale "
             "and bias; pass whole quantized rows"
         )
-    return input.new_empty((*input.shape[:-1], codes if dim is None else dim), dtype=dtype)
+    return input.new_empty(
+        (*input.shape[:-1], codes if dim is None else dim), dtype=_dtype("output_dtype", output_dtype)
+    )
 
 
 def _check_weight(weight: Tensor, layout: PackedLayout) -> None:
@@ -58,13 +57,12 @@ def lookup(
     offsets: Tensor,
     per_sample_weights: Tensor | None,
     spec: str,
-    output_dtype: torch.dtype,
+    output_dtype: str,
 ) -> Tensor:
     layout = PackedLayout.of(spec)
     _check_weight(weight, layout)
-    _check_float("output_dtype", output_dtype)
     shape = output_shape(layout.plain, indices, offsets, per_sample_weights, weight.device)
-    return weight.new_empty(shape, dtype=output_dtype)
+    return weight.new_empty(shape, dtype=_dtype("output_dtype", output_dtype))
 
 
 def _check_table(layout: PackedLayout, table: int) -> None:

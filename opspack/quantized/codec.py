@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opspack.meta import quantized as meta
-from opspack.quantized.layout import BY_NUMBER, Format
+from opspack.quantized.layout import BY_NUMBER, DTYPES, Format, name_output_dtype
 from opspack.runtime import cpu, cuda
 from opspack.runtime.dispatch import Backends
 from opspack.runtime.eager import unobserved
@@ -98,20 +98,20 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(tensor.shape[:-1].numel(), tensor.shape[-1])
 
 
-def _run_quantize(input: Tensor, bits: int, header_dtype: torch.dtype, header_last: bool) -> Tensor:
-    """Rows of `bits`-bit codes, with a scale and a bias of `header_dtype` before or after them."""
-    packed = meta.quantize(input, bits, header_dtype, header_last)
-    job = _Job("quantize_rows", _as_rows(input.detach()), _as_rows(packed), bits, header_dtype, header_last)
-    _backends(input.device, job)
+def _run_quantize(input: Tensor, bits: int, header: str, header_last: bool) -> Tensor:
+    """Rows of `bits`-bit codes, with a scale and a bias, "fp32" or "fp16" as `header` says, before or after them."""
+    packed = meta.quantize(input, bits, header, header_last)
+    _backends(input.device, _Job("quantize_rows", _as_rows(input), _as_rows(packed), bits, DTYPES[header], header_last))
     return packed
 
 
 def _run_dequantize(
-    input: Tensor, bits: int, header_dtype: torch.dtype, header_last: bool, dim: int | None, dtype: torch.dtype
+    input: Tensor, bits: int, header: str, header_last: bool, dim: int | None, output_dtype: str
 ) -> Tensor:
     """The first `dim` values of each row, or, for `None`, as many as it has room for."""
-    values = meta.dequantize(input, bits, header_dtype, header_last, dim, dtype)
-    _backends(input.device, _Job("dequantize_rows", _as_rows(values), _as_rows(input), bits, header_dtype, header_last))
+    values = meta.dequantize(input, bits, header, header_last, dim, output_dtype)
+    job = _Job("dequantize_rows", _as_rows(values), _as_rows(input), bits, DTYPES[header], header_last)
+    _backends(input.device, job)
     return values
 
 
@@ -121,28 +121,27 @@ _quantize_op.register_fake(meta.quantize)
 _dequantize_op.register_fake(meta.dequantize)
 
 
-def _quantize(input: Tensor, bits: int, header_dtype: torch.dtype, header_last: bool) -> Tensor:
-    return (_run_quantize if unobserved(input) else _quantize_op)(input.detach(), bits, header_dtype, header_last)
+def _quantize(input: Tensor, bits: int, header: str, header_last: bool) -> Tensor:
+    return (_run_quantize if unobserved(input) else _quantize_op)(input.detach(), bits, header, header_last)
 
 
 def _dequantize(
-    input: Tensor, bits: int, header_dtype: torch.dtype, header_last: bool, dim: int | None, dtype: torch.dtype | int
+    input: Tensor, bits: int, header: str, header_last: bool, dim: int | None, dtype: torch.dtype | int
 ) -> Tensor:
-    if not isinstance(dtype, torch.dtype):
-        named = BY_NUMBER[dtype].dtype if dtype in BY_NUMBER else None
-        if named is None:
-            raise ValueError(f"output_dtype is {dtype!r}; pass a torch dtype, or 0 for fp32, 1 for fp16 or 5 for bf16")
-        dtype = named
-    return (_run_dequantize if unobserved(input) else _dequantize_op)(
-        input, bits, header_dtype, header_last, dim, dtype
-    )
+    if isinstance(dtype, torch.dtype):
+        name = name_output_dtype(dtype)
+    elif dtype in BY_NUMBER and BY_NUMBER[dtype].name in DTYPES:
+        name = BY_NUMBER[dtype].name
+    else:
+        raise ValueError(f"output_dtype is {dtype!r}; pass a torch dtype, or 0 for fp32, 1 for fp16 or 5 for bf16")
+    return (_run_dequantize if unobserved(input) else _dequantize_op)(input, bits, header, header_last, dim, name)
 
 
 def pack(values: Tensor, format: Format) -> Tensor:
     """Float rows as the rows of a table."""
     values = values.detach().float() if values.dtype == torch.float64 else values.detach()
     if format.dtype is None:
-        return _quantize(values, format.bits, torch.float16, False)
+        return _quantize(values, format.bits, "fp16", False)
     return (
         values.to(format.dtype)
         .reshape(-1)
@@ -155,7 +154,7 @@ def pack(values: Tensor, format: Format) -> Tensor:
 def unpack(rows: Tensor, format: Format, dim: int, dtype: torch.dtype) -> Tensor:
     """The rows of a table, which may be padded to a multiple of 4 bytes, as new float rows."""
     if format.dtype is None:
-        return _dequantize(rows, format.bits, torch.float16, False, dim, dtype)
+        return _dequantize(rows, format.bits, "fp16", False, dim, dtype)
     return rows.view(format.dtype)[:, :dim].to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
@@ -167,7 +166,7 @@ def pieces(rows: int, dim: int) -> Iterator[slice]:
 
 def FloatToFused8BitRowwiseQuantized(input: Tensor) -> Tensor:
     """Quantizes `[..., D]` floats to `[..., D + 8]` bytes: D codes, then an fp32 scale and an fp32 bias."""
-    return _quantize(input, 8, torch.float32, True)
+    return _quantize(input, 8, "fp32", True)
 
 
 def Fused8BitRowwiseQuantizedToFloatOrHalf(
@@ -184,8 +183,8 @@ def Fused8BitRowwiseQuantizedToFloatOrHalf(
         scale_bias_last: whether scale and bias follow the codes, or come first.
         quant_padding_float_type: whether they are fp32, or fp16.
     """
-    header_dtype = torch.float32 if quant_padding_float_type else torch.float16
-    return _dequantize(input, 8, header_dtype, scale_bias_last, None, output_dtype)
+    header = "fp32" if quant_padding_float_type else "fp16"
+    return _dequantize(input, 8, header, scale_bias_last, None, output_dtype)
 
 
 def FloatToFusedNBitRowwiseQuantizedSBHalf(input: Tensor, bit_rate: int, scale_bias_last: bool = True) -> Tensor:
@@ -193,11 +192,11 @@ def FloatToFusedNBitRowwiseQuantizedSBHalf(input: Tensor, bit_rate: int, scale_b
 
     With `scale_bias_last=False` these are the rows of a `QuantizedTableBatchedEmbedding`.
     """
-    return _quantize(input, bit_rate, torch.float16, scale_bias_last)
+    return _quantize(input, bit_rate, "fp16", scale_bias_last)
 
 
 def FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf(
     input: Tensor, bit_rate: int, output_dtype: torch.dtype | int = 0, scale_bias_last: bool = True
 ) -> Tensor:
     """`code * scale + bias` for rows from `FloatToFusedNBitRowwiseQuantizedSBHalf`, a column for each code."""
-    return _dequantize(input, bit_rate, torch.float16, scale_bias_last, None, output_dtype)
+    return _dequantize(input, bit_rate, "fp16", scale_bias_last, None, output_dtype)

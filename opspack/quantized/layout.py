@@ -35,6 +35,15 @@ FORMATS = {
     "fp32": Format("fp32", 0, 32, torch.float32),
 }
 BY_NUMBER = {format.number: format for format in FORMATS.values()}
+DTYPES = {format.name: format.dtype for format in FORMATS.values() if format.dtype}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def name_output_dtype(dtype: torch.dtype) -> str:
+    """The ops take dtypes by name, because an AOTInductor package of torch 2.11 hands an op the wrong `torch.dtype`."""
+    if dtype not in _DTYPE_NAMES:
+        raise TypeError(f"output_dtype must be torch.float32, torch.float16 or torch.bfloat16, got {dtype!r}")
+    return _DTYPE_NAMES[dtype]
 
 
 def round_up(size: int, alignment: int) -> int:

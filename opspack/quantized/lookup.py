@@ -102,7 +102,7 @@ def run(
     offsets: Tensor,
     per_sample_weights: Tensor | None,
     spec: str,
-    output_dtype: torch.dtype,
+    output_dtype: str,
 ) -> Tensor:
     """Looks up, decodes and pools."""
     output = meta.lookup(weight, indices, offsets, per_sample_weights, spec, output_dtype)

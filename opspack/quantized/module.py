@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from opspack.quantized import checkpoint, codec, lookup, update
-from opspack.quantized.layout import PackedLayout, make_spec
+from opspack.quantized.layout import PackedLayout, make_spec, name_output_dtype
 from opspack.runtime.eager import unobserved
 from opspack.tbe import checkpoint as plain_checkpoint
 from opspack.tbe import layout as plain_layout
@@ -54,10 +54,7 @@ class QuantizedTableBatchedEmbedding(nn.Module):
         super().__init__()
         plain = plain_layout.make_spec(tables, feature_table_map, pooling=pooling, kernel="auto", bounds=bounds)
         self._spec = make_spec(Layout.of(plain), formats, row_alignment)
-        if output_dtype not in FLOATS:
-            raise TypeError(
-                f"output_dtype must be torch.float32, torch.float16 or torch.bfloat16, got {output_dtype!r}"
-            )
+        name_output_dtype(output_dtype)
         self.output_dtype = output_dtype
         self._numbers = {table.name: number for number, table in enumerate(self._layout.plain.tables)}
         self.register_buffer("weight", _allocate(self._layout.size, device).zero_())
@@ -99,7 +96,7 @@ class QuantizedTableBatchedEmbedding(nn.Module):
             )
         weight = self.weight
         run = lookup.run if unobserved(weight, indices, offsets, per_sample_weights) else lookup.op
-        return run(weight, indices, offsets, per_sample_weights, self._spec, self.output_dtype)
+        return run(weight, indices, offsets, per_sample_weights, self._spec, name_output_dtype(self.output_dtype))
 
     def update_rows(self, name: str, rows: Tensor, values: Tensor) -> None:
         """Quantizes `[N, dim]` float `values` and writes them to `[N]` `rows` of a table, in place.

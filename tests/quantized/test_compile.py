@@ -24,9 +24,9 @@ def test_opcheck(device):
     plain_spec = module._layout.plain.spec
     entries, _, segments = ops.tbe_sort(indices, offsets, None, plain_spec)
     for op, *arguments in [
-        (ops.quantize_rows, values, 4, torch.float16, True),
-        (ops.dequantize_rows, module.table("t1"), 4, torch.float16, False, 7, torch.float32),
-        (ops.quantized_lookup, weight, indices, offsets, None, spec, torch.float32),
+        (ops.quantize_rows, values, 4, "fp16", True),
+        (ops.dequantize_rows, module.table("t1"), 4, "fp16", False, 7, "fp32"),
+        (ops.quantized_lookup, weight, indices, offsets, None, spec, "fp32"),
         (ops.quantized_write_rows_, weight, rows, values, spec, 0, False),
         (ops.emb_inplace_update, *described, *plain.draw_updates(views, 6), 16, None, None, None),
         (ops.mark_rows_, weight.new_zeros(sum(ROWS), dtype=torch.bool), entries, segments, plain_spec),

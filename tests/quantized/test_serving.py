@@ -18,11 +18,14 @@ ROWS = [50, 9]
 
 # Each script fails on the warning that opspack has fallen back to its reference, or that it cannot use the cache.
 START = """
-import sys, warnings, torch, opspack.quantized
+import sys, warnings, torch, opspack
 warnings.filterwarnings("error", "opspack")
 """
 NO_NVRTC = """
-sys.modules["cuda.bindings.nvrtc"] = None
+def missing():
+    raise opspack.runtime.sources.CompilerMissingError("NVRTC was left out of this image")
+assert opspack.runtime.nvrtc._bindings
+opspack.runtime.nvrtc._bindings = missing
 """
 SERVE_PACKAGE = """
 module, batches = torch.load("input.pt", weights_only=False)

@@ -33,7 +33,7 @@ class Fbgemm:
         self.module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
             [(shape.rows, shape.dim, location, tbe.ComputeDevice[device.upper()]) for shape in workload.shapes],
             weights_precision=precision,
-            output_dtype=precision,
+            output_dtype=tbe.SparseType.FP32 if version == "fp32" else precision,
             optimizer=tbe.OptimType[rule],
             pooling_mode=tbe.PoolingMode[workload.pooling.upper()],
             use_experimental_tbe=version == "v2",

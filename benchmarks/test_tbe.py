@@ -11,7 +11,7 @@ from benchmarks.tbe_contenders import Fbgemm, Opspack, Torch
 from benchmarks.timing import CALLS, ROUNDS
 from benchmarks.workloads import WORKLOADS, random_workload
 
-CONTENDERS = ["opspack", "opspack-v1", "opspack-v2", "fbgemm-v1", "fbgemm-v2", "torch"]
+CONTENDERS = ["opspack", "opspack-v1", "opspack-v2", "fbgemm-v1", "fbgemm-v2", "fbgemm-fp32", "torch"]
 RANDOM = {f"seed {seed}": random_workload(seed) for seed in range(30)}
 
 
@@ -43,6 +43,10 @@ def run_case(request, measure, device, group, case, name, what):
     workload = workload_of(case, name, device)
     if name in ("opspack-v1", "opspack-v2", "fbgemm-v2") and (device == "cpu" or workload.pooling == "none"):
         pytest.skip("only the pooled CUDA forward has two versions")
+    if name == "fbgemm-fp32":
+        if device != "cpu" or workload.dtype == torch.float32:
+            pytest.skip("only FBGEMM's fp16 tables on the CPU are faster with an fp32 output")
+        workload = replace(workload, dtype=torch.float32)
     if name.startswith("fbgemm"):
         request.getfixturevalue("fbgemm")
     contender, drawn = build(case, name, device), batches(case, device)
@@ -55,7 +59,7 @@ def run_case(request, measure, device, group, case, name, what):
     def step():
         contender.step(*next(rotation))
 
-    floor = sum(workload.floor_bytes(batch, what == "step") for batch in drawn) / len(drawn)
+    floor = sum(workload_of(case, name, device).floor_bytes(batch, what == "step") for batch in drawn) / len(drawn)
     measure(f"{group} {what}", case, name, step if what == "step" else forward, floor)
 
 
@@ -72,7 +76,7 @@ def test_standard(request, measure, device, case, name, what):
     run_case(request, measure, device, "unpooled" if WORKLOADS[case].pooling == "none" else "pooled", case, name, what)
 
 
-@pytest.mark.parametrize(("name", "what"), runs(CONTENDERS[:-1]))
+@pytest.mark.parametrize(("name", "what"), runs(CONTENDERS[:-2]))
 @pytest.mark.parametrize("case", RANDOM)
 def test_random(request, measure, device, case, name, what):
     if device == "cpu":

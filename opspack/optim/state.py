@@ -7,6 +7,7 @@ from torch import Tensor
 
 from opspack.meta import tbe as meta
 from opspack.optim.group import Group
+from opspack.runtime import pages
 from opspack.runtime.eager import unobserved
 from opspack.tbe import cache, checkpoint, ops, residence
 from opspack.tbe.gradient import RowGradient
@@ -38,7 +39,7 @@ class State:
         shapes = [parameter.shape] * len(RULES[rule].element_states) + [(rows,)] * len(RULES[rule].row_states)
         dtype = torch.promote_types(parameter.dtype, torch.float32)
         self.on_host: bool = getattr(parameter, residence.HOST_ATTRIBUTE, False)
-        zeros = residence.zeros if self.on_host else torch.zeros
+        zeros = residence.zeros if self.on_host else pages.zeros
         self.buffers = [
             torch.tensor([0, seed], device=parameter.device),
             *(zeros(shape, dtype=dtype, device=parameter.device) for shape in shapes),

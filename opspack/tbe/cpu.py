@@ -5,6 +5,7 @@ from torch import Tensor
 
 from opspack.runtime import cpu
 from opspack.runtime.dispatch import address
+from opspack.runtime.pages import prefer_huge
 from opspack.tbe import arguments
 from opspack.tbe.layout import Layout
 from opspack.tbe.records import Cache, Gradient, Lookups, Sorted, Target
@@ -30,6 +31,7 @@ def _read_rows(
 def forward(
     layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: Cache | None
 ) -> None:
+    prefer_huge(output)  # Or a large one spends longer in page faults than in the kernel.
     _read_rows("tbe_forward" if layout.pooled else "tbe_forward_unpooled", layout, lookups, weight, output, None, cache)
 
 

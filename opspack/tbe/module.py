@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opspack.meta import tbe as meta
 from opspack.runtime.eager import unobserved
+from opspack.runtime.pages import prefer_huge
 from opspack.tbe import checkpoint, direct, ops, residence, variable_batch
 from opspack.tbe.cache import CacheStats, RowCache
 from opspack.tbe.conversion import describe_bags
@@ -186,7 +187,7 @@ class TableBatchedEmbedding(nn.Module):
 
     def _allocate(self, like: Tensor) -> Tensor:
         shape = (self._layout.numel,)
-        return residence.zeros(shape, like.dtype, like.device) if self._on_host else like.new_empty(shape)
+        return residence.zeros(shape, like.dtype, like.device) if self._on_host else prefer_huge(like.new_empty(shape))
 
     def _settled_weight(self) -> Tensor:
         """The weight, detached, where it is stored and with every update in it."""

@@ -3,7 +3,7 @@
 from opspack import _checkout  # noqa: F401  (first: it makes opspack.meta importable)
 
 # isort: split
-from opspack import optim
+from opspack import compat, optim
 from opspack.jagged import (
     asynchronous_complete_cumsum,
     asynchronous_exclusive_cumsum,
@@ -40,6 +40,22 @@ from opspack.quantized import (
     emb_inplace_update,
 )
 from opspack.runtime.faults import check
+from opspack.sparse import (
+    batch_index_select_dim0,
+    block_bucketize_sparse_features,
+    bounds_check_indices,
+    expand_into_jagged_permute,
+    group_index_select_dim0,
+    invert_permute,
+    jagged_unique_indices,
+    keyed_jagged_index_select_dim1,
+    permute_1D_sparse_data,
+    permute_2D_sparse_data,
+    permute_2D_sparse_data_input1D,
+    permute_pooled_embs,
+    regroup_keyed_tensor,
+    segment_sum_csr,
+)
 from opspack.tbe.gradient import RowGradient
 from opspack.tbe.layout import Table
 from opspack.tbe.module import TableBatchedEmbedding
@@ -67,10 +83,17 @@ __all__ = [
     "asynchronous_complete_cumsum",
     "asynchronous_exclusive_cumsum",
     "asynchronous_inclusive_cumsum",
+    "batch_index_select_dim0",
     "batched_dense_vec_jagged_2d_mul",
+    "block_bucketize_sparse_features",
+    "bounds_check_indices",
     "check",
+    "compat",
     "dense_to_jagged",
     "emb_inplace_update",
+    "expand_into_jagged_permute",
+    "group_index_select_dim0",
+    "invert_permute",
     "jagged_1d_to_dense",
     "jagged_2d_to_dense",
     "jagged_concat",
@@ -87,6 +110,8 @@ __all__ = [
     "jagged_split",
     "jagged_to_nested",
     "jagged_to_padded_dense",
+    "jagged_unique_indices",
+    "keyed_jagged_index_select_dim1",
     "masked_index_put",
     "masked_index_put_",
     "masked_index_select",
@@ -95,4 +120,10 @@ __all__ = [
     "nested_to_jagged",
     "offsets_range",
     "optim",
+    "permute_1D_sparse_data",
+    "permute_2D_sparse_data",
+    "permute_2D_sparse_data_input1D",
+    "permute_pooled_embs",
+    "regroup_keyed_tensor",
+    "segment_sum_csr",
 ]

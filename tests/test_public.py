@@ -75,10 +75,17 @@ TableBatchedEmbedding.tables
 asynchronous_complete_cumsum(t_in)
 asynchronous_exclusive_cumsum(t_in)
 asynchronous_inclusive_cumsum(t_in)
+batch_index_select_dim0(inputs, indices, input_num_indices, input_rows, input_columns, permute_output_dim_0_1=False)
 batched_dense_vec_jagged_2d_mul(v, a_values, a_offsets)
+block_bucketize_sparse_features(lengths, indices, bucketize_pos, sequence, block_sizes, my_size, weights=None, batch_size_per_feature=None, max_B=-1, block_bucketize_pos=None, keep_orig_idx=False, total_num_blocks=None, keep_orig_idx_per_feature=None)
+bounds_check_indices(rows_per_table, indices, offsets, bounds_check_mode, warning, weights=None, B_offsets=None)
 check()
+compat.install()
 dense_to_jagged(dense, x_offsets, total_L=None)
 emb_inplace_update(dev_weights, uvm_weights, weights_placements, weights_offsets, weights_tys, D_offsets, update_weights, update_table_indices, update_row_indices, update_offsets, row_alignment=1, lxu_cache_weights=None, lxu_cache_locations=None, rows_per_table=None)
+expand_into_jagged_permute(permute, input_offset, output_offset, output_size)
+group_index_select_dim0(input_group, indices_group)
+invert_permute(permute)
 jagged_1d_to_dense(values, offsets, max_sequence_length, padding_value=0)
 jagged_2d_to_dense(values, offsets, max_sequence_length)
 jagged_concat(a_values, a_offsets, b_values, b_offsets)
@@ -95,6 +102,8 @@ jagged_softmax(values, x_offsets, max_L=None)
 jagged_split(values, a_offsets, b_offsets, a_total=None)
 jagged_to_nested(values, offsets, max_length=None)
 jagged_to_padded_dense(values, offsets, max_lengths, padding_value=0)
+jagged_unique_indices(hash_size_cumsum, hash_size_offsets, offsets, indices)
+keyed_jagged_index_select_dim1(values, lengths, offsets, indices, batch_size, weights=None, selected_lengths_sum=None)
 masked_index_put(dst, indices, values, count=None)
 masked_index_put_(dst, indices, values, count=None, use_pipeline=False, preferred_sms=-1)
 masked_index_select(dst, indices, values, count=None)
@@ -109,7 +118,13 @@ optim.LARS(params, lr=0.01, *, momentum=0.9, eta=0.001, weight_decay=0.0, max_gr
 optim.PartialRowwiseAdam(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0, *, max_gradient=None, stochastic_rounding=True, in_backward=False)
 optim.PartialRowwiseLAMB(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0, *, max_gradient=None, stochastic_rounding=True, in_backward=False)
 optim.RowwiseAdagrad(params, lr=0.01, *, eps=1e-08, weight_decay=0.0, decoupled_weight_decay=False, max_norm=None, max_gradient=None, stochastic_rounding=True, in_backward=False)
-optim.SGD(params, lr=0.001, *, weight_decay=0.0, max_gradient=None, stochastic_rounding=True, in_backward=False)""",
+optim.SGD(params, lr=0.001, *, weight_decay=0.0, max_gradient=None, stochastic_rounding=True, in_backward=False)
+permute_1D_sparse_data(permute, lengths, values, weights=None, permuted_lengths_sum=None)
+permute_2D_sparse_data(permute, lengths, values, weights=None, permuted_lengths_sum=None)
+permute_2D_sparse_data_input1D(permute, lengths, values, stride, weights=None, permuted_lengths_sum=None)
+permute_pooled_embs(pooled_embs, offset_dim_list, permute_list)
+regroup_keyed_tensor(pooled_embs, keys, lengths, groups)
+segment_sum_csr(batch_size, csr_seg, values)""",
     )
 
 
@@ -119,7 +134,7 @@ def test_op_schemas():
         "\n".join(schemas),
         """\
 opspack::cumsum(Tensor terms, str form) -> Tensor
-opspack::dequantize_rows(Tensor input, SymInt bits, ScalarType header_dtype, bool header_last, SymInt? dim, ScalarType dtype) -> Tensor
+opspack::dequantize_rows(Tensor input, SymInt bits, str header, bool header_last, SymInt? dim, str output_dtype) -> Tensor
 opspack::emb_inplace_update(Tensor(a0!) dev_weights, Tensor(a1!) uvm_weights, Tensor weights_placements, Tensor weights_offsets, Tensor weights_tys, Tensor D_offsets, Tensor update_weights, Tensor update_table_indices, Tensor update_row_indices, Tensor update_offsets, SymInt row_alignment, Tensor(a11!)? lxu_cache_weights, Tensor? lxu_cache_locations, Tensor? rows_per_table) -> ()
 opspack::jagged_checked_offsets(Tensor offsets, SymInt limit, str name, str bound) -> Tensor
 opspack::jagged_compress(Tensor values, Tensor words, SymInt rows, bool transposed) -> Tensor
@@ -146,8 +161,8 @@ opspack::masked_index_put_(Tensor(a0!) dst, Tensor indices, Tensor values, Tenso
 opspack::masked_index_select(Tensor dst, Tensor indices, Tensor values, Tensor? count) -> Tensor
 opspack::masked_index_select_(Tensor(a0!) dst, Tensor indices, Tensor values, Tensor? count, SymInt sms) -> ()
 opspack::offsets_range(Tensor offsets, SymInt size) -> Tensor
-opspack::quantize_rows(Tensor input, SymInt bits, ScalarType header_dtype, bool header_last) -> Tensor
-opspack::quantized_lookup(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, str spec, ScalarType output_dtype) -> Tensor
+opspack::quantize_rows(Tensor input, SymInt bits, str header, bool header_last) -> Tensor
+opspack::quantized_lookup(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, str spec, str output_dtype) -> Tensor
 opspack::quantized_write_rows_(Tensor(a0!) weight, Tensor rows, Tensor values, str spec, SymInt table, bool packed) -> ()
 opspack::sparse_bounds_check_(Tensor rows_per_table, Tensor(a1!) indices, Tensor(a2!) offsets, SymInt check_mode, Tensor(a4!) warning, Tensor? batch_offsets) -> ()
 opspack::sparse_bucketize(Tensor lengths, Tensor indices, Tensor? weights, Tensor block_sizes, Tensor? batch_sizes, Tensor? boundaries, Tensor? block_counts, Tensor? keeps_ids, SymInt world, bool keeps_all_ids, bool with_positions, bool with_places) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
@@ -158,7 +173,7 @@ opspack::sparse_plan_permute(Tensor permute, Tensor lengths, SymInt rows, str na
 opspack::sparse_regroup(Tensor[] inputs, str plan, bool transposed) -> Tensor[]
 opspack::sparse_unique_indices(Tensor table_offsets, Tensor offsets, Tensor indices) -> (Tensor, Tensor, Tensor, Tensor)
 opspack::sync_buffer_(Tensor(a0!) dst, Tensor src, Tensor? rows, bool non_blocking) -> ()
-opspack::tbe_lookup(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, Tensor? token, str spec, ScalarType output_dtype) -> Tensor
+opspack::tbe_lookup(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, Tensor? token, str spec, str output_dtype) -> Tensor
 opspack::tbe_merge(Tensor[] first, Tensor[] second, SymInt source_shift) -> (Tensor, Tensor, Tensor)
 opspack::tbe_norm(Tensor[] gradient, str spec, float order) -> Tensor
 opspack::tbe_sort(Tensor indices, Tensor offsets, Tensor? per_sample_weights, str spec) -> (Tensor, Tensor, Tensor)

@@ -1,0 +1,104 @@
+"""The ops whose arguments or results differ between FBGEMM and opspack. Each gets all arguments, by position."""
+
+import functools
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opspack import jagged, quantized, sparse
+from opspack.jagged.arguments import last_offset
+from opspack.sparse.bucketize import bucketize
+
+Op = Callable[..., Any]
+
+
+def with_offsets(op: Op) -> Op:
+    """FBGEMM hands the second argument back."""
+    return lambda *args: (op(*args), args[1])
+
+
+def with_constants(op: Op, *constants: Any) -> Op:
+    return lambda *args: op(*args, *constants)
+
+
+def jagged_to_padded_dense(values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding: float) -> Tensor:
+    exact = padding if values.is_floating_point() or values.is_complex() else int(padding)
+    return jagged.jagged_to_padded_dense(values, offsets, max_lengths, exact)
+
+
+def jagged_index_select(*args: Any) -> list[Tensor]:
+    return list(jagged.jagged_index_select(*args))
+
+
+def jagged_index_select_2d(values: Tensor, indices: Tensor, ends: Tensor, new_ends: Tensor, rows: int | None) -> Tensor:
+    return jagged.jagged_index_select(values, F.pad(ends, (1, 0)).diff(), indices, rows)[0]
+
+
+def jagged_1d_to_truncated_values(values: Tensor, lengths: Tensor, longest: int) -> Tensor:
+    return jagged.jagged_slice(values, lengths, torch.zeros_like(lengths), longest)[0]
+
+
+def masked_select_jagged_1d(values: Tensor, lengths: Tensor, mask: Tensor, check_length: bool | None) -> Any:
+    return jagged.masked_select_jagged_1d(values, lengths, mask)
+
+
+def stacked_jagged_to_dense(values: Tensor, lengths: Tensor, ends: list[int], longest: list[int], padding: int) -> Any:
+    if not len(lengths) == len(ends) - 1 == len(longest):
+        raise ValueError(
+            f"lengths has {len(lengths)} keys, offset_per_key {len(ends)} entries and max_lengths_per_key "
+            f"{len(longest)}; give a maximum for each key, and one offset more"
+        )
+    keys = zip(pairwise(ends), jagged.asynchronous_complete_cumsum(lengths), longest, strict=True)
+    return [jagged.jagged_to_padded_dense(values[start:end], offsets, n, padding) for (start, end), offsets, n in keys]
+
+
+def lengths_range(lengths: Tensor, shape: list[int] | None) -> Tensor:
+    offsets = jagged.asynchronous_complete_cumsum(lengths)
+    return jagged.offsets_range(offsets[:-1], last_offset(offsets) if shape is None else torch.Size(shape).numel())
+
+
+def permute_sequence_embeddings(permute: Tensor, lengths: Tensor, embeddings: Tensor) -> Any:
+    return sparse.permute_2D_sparse_data(permute, lengths, embeddings)[:2]
+
+
+def bucketize_for_inference(*args: Any) -> tuple[Tensor | None, ...]:
+    *given, _, boundaries, return_bucket_mapping, keep_orig_idx, total_num_blocks, keep_per_feature = args
+    results, ranks = bucketize(*given, boundaries, keep_orig_idx, total_num_blocks, keep_per_feature)  # type: ignore[call-arg]
+    return *results, ranks.to(results[1].dtype) if return_bucket_mapping else None
+
+
+def bucketize_2d_weights(*args: Any) -> Any:
+    return sparse.block_bucketize_sparse_features(*args[:7], *args[8:])  # The weights' shape tells `weights_dim`.
+
+
+def bounds_check_indices(*args: Any) -> None:
+    sparse.bounds_check_indices(*args[:7])  # The others only describe the same batch to FBGEMM's kernels.
+
+
+def index_select_dim0(input: Tensor, indices: Tensor, *hints: Any) -> Tensor:
+    return sparse.group_index_select_dim0([input], [indices])[0]
+
+
+def all_to_one_device(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    return [tensor.to(device, non_blocking=device.type == "cuda") for tensor in tensors]
+
+
+def merge_pooled_embeddings(tensors: list[Tensor], uncat_dim_size: int, device: torch.device, cat_dim: int) -> Tensor:
+    return torch.cat(all_to_one_device(tensors, device), cat_dim)
+
+
+def sum_reduce_to_one(tensors: list[Tensor], device: torch.device) -> Tensor:
+    first, *others = all_to_one_device(tensors, device)
+    return functools.reduce(torch.add, others, first if others else first.clone())
+
+
+def decode_nbit_to(dtype: torch.dtype) -> Op:
+    return with_constants(quantized.FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf, dtype)
+
+
+def decode_8bit_to(dtype: torch.dtype) -> Op:
+    return with_constants(quantized.Fused8BitRowwiseQuantizedToFloatOrHalf, dtype)

@@ -1,0 +1,87 @@
+"""What each module of `fbgemm_gpu` holds."""
+
+from typing import Any
+
+from opspack.compat import enums, inference
+from opspack.compat.communication import QuantizationContext, QuantizedCommCodec
+from opspack.compat.dense import DenseTableBatchedEmbeddingBagsCodegen
+from opspack.compat.pooled import PermutePooledEmbeddings, PermutePooledEmbeddingsSplit
+from opspack.compat.training import CACHE_WAYS, SplitTableBatchedEmbeddingBagsCodegen
+from opspack.compat.unsupported import placeholder
+
+Names = dict[str, Any]
+
+
+def _named(*things: Any) -> Names:
+    return {thing.__name__: thing for thing in things}
+
+
+def _missing(names: str) -> Names:
+    return _named(*map(placeholder, names.split()))
+
+
+_CONFIGS = {
+    **_named(enums.EmbOptimType, enums.SparseType, enums.EmbeddingLocation),
+    **_named(enums.QuantizationConfig, enums.FP8QuantizationConfig),
+    "sparse_type_to_int": enums.SparseType.as_int,
+    "sparse_type_int_to_dtype": lambda ty: enums.SparseType.from_int(ty).as_dtype(),
+}
+_SSD_CONFIGS = _named(enums.BackendType) | _missing("EvictionPolicy KVZCHParams KVZCHTBEConfig")
+_SSD = (
+    _SSD_CONFIGS | _missing("SSDTableBatchedEmbeddingBags SSDIntNBitTableBatchedEmbeddingBags") | {"ASSOC": CACHE_WAYS}
+)
+_MONITORING = _missing("TBEStatsReporter TBEStatsReporterConfig")
+_COMMON = {
+    **_named(enums.BoundsCheckMode, enums.CacheAlgorithm, enums.ComputeDevice, enums.EmbeddingLocation),
+    **_named(enums.EmbeddingSpecInfo, enums.MultiPassPrefetchConfig, enums.PoolingMode, enums.RecordCacheMetrics),
+    **_named(inference.round_up),
+    **_SSD_CONFIGS,
+    "DEFAULT_SCALE_BIAS_SIZE_IN_BYTES": inference.SCALE_BIAS_BYTES,
+    "get_new_embedding_location": enums.EmbeddingLocation.from_device_and_clf,
+}
+_TRAINING = {
+    **_COMMON,
+    **_MONITORING,
+    **_named(SplitTableBatchedEmbeddingBagsCodegen, DenseTableBatchedEmbeddingBagsCodegen),
+    **_named(enums.RESParams, enums.SparseType, enums.UserEnabledConfigDefinition, enums.WeightDecayMode),
+    **_missing(
+        "CounterBasedRegularizationDefinition CounterWeightDecayMode CowClipDefinition EmainplaceModeDefinition "
+        "EnsembleModeDefinition GlobalWeightDecayDefinition GradSumDecay LearningRateMode StepMode TailIdThreshold"
+    ),
+    "OptimType": enums.EmbOptimType,
+    "DEFAULT_ASSOC": CACHE_WAYS,
+    "INT8_EMB_ROW_DIM_OFFSET": 8,
+    "get_available_compute_device": enums.ComputeDevice.get_available,
+}
+_INFERENCE = {
+    **_COMMON,
+    **_named(inference.IntNBitTableBatchedEmbeddingBagsCodegen, enums.SparseType),
+    **_named(inference.rounded_row_size_in_bytes, inference.unpadded_row_size_in_bytes),
+    "align_to_cacheline": lambda a: inference.round_up(a, 128),
+}
+
+MODULES: dict[str, Names] = {
+    "": {"__version__": "1.9.0+opspack", "__variant__": "opspack", "open_source": True},
+    "permute_pooled_embedding_modules": _named(PermutePooledEmbeddings),
+    "permute_pooled_embedding_modules_split": _named(PermutePooledEmbeddingsSplit),
+    "quantize_comm": _named(QuantizationContext, QuantizedCommCodec),
+    "quantize_utils": _named(enums.RoundingMode),
+    "runtime_monitor": _MONITORING,
+    "sparse_ops": {},
+    "split_embedding_configs": _CONFIGS,
+    "split_table_batched_embeddings_ops": _TRAINING | _INFERENCE,
+    "split_table_batched_embeddings_ops_common": _COMMON,
+    "split_table_batched_embeddings_ops_inference": _INFERENCE,
+    "split_table_batched_embeddings_ops_training": _TRAINING,
+    "tbe": {},
+    "tbe.cache": {},
+    "tbe.cache.kv_embedding_ops_inference": _missing("KVEmbeddingInference"),
+    "tbe.config": _COMMON,
+    "tbe.config.embedding_config": _COMMON,
+    "tbe.monitoring": _MONITORING,
+    "tbe.ssd": _SSD,
+    "tbe.ssd.training": _SSD,
+    "tbe.ssd.utils": {},
+    "tbe.ssd.utils.partially_materialized_tensor": _missing("PartiallyMaterializedTensor"),
+}
+"""By path below `fbgemm_gpu`, parents first."""

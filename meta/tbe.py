@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from opspack.tbe.layout import FLOATS, MAX_LOOKUPS, Layout
+from opspack.tbe.layout import FLOAT_NAMES, FLOATS, MAX_LOOKUPS, Layout
 from opspack.tbe.rules import NORM_RULES, RULES, SETTINGS
 
+_BY_NAME = {name: dtype for dtype, name in FLOAT_NAMES.items()}
 _INTEGERS = (torch.int32, torch.int64)
 _INT32, _FLOAT32 = (torch.int32,), (torch.float32,)
 
@@ -78,14 +79,14 @@ def lookup(
     per_sample_weights: Tensor | None,
     token: Tensor | None,
     spec: str,
-    output_dtype: torch.dtype,
+    output_dtype: str,
 ) -> Tensor:
     layout = Layout.of(spec)
     check_weight(weight, layout)
-    if output_dtype not in FLOATS:
-        raise TypeError(f"output_dtype must be one of {FLOATS}, got {output_dtype}")
+    if output_dtype not in _BY_NAME:
+        raise TypeError(f"output_dtype must be one of {list(_BY_NAME)}, got {output_dtype!r}")
     shape = output_shape(layout, indices, offsets, per_sample_weights, weight.device)
-    return weight.new_empty(shape, dtype=output_dtype)
+    return weight.new_empty(shape, dtype=_BY_NAME[output_dtype])
 
 
 def table_grad(

@@ -40,7 +40,7 @@ def lookup(
     per_sample_weights: Tensor | None,
     token: Tensor | None,
     spec: str,
-    output_dtype: torch.dtype,
+    output_dtype: str,
 ) -> Tensor:
     """As `ops.lookup`."""
     inputs = weight, indices, offsets, per_sample_weights, token, spec, output_dtype

@@ -18,6 +18,8 @@ MAX_FEATURES = 2**16
 MAX_WIDTH = 2**27
 MAX_LOOKUPS = 2**31 - 2**16  # Also of bags. The margin lets kernels count past the end in 32 bits.
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+# The lookup takes its output's dtype by name: an AOTInductor package of torch 2.11 hands an op the wrong `torch.dtype`.
+FLOAT_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 _CHOICES = {"pooling": ("sum", "mean", "none"), "kernel": ("auto", "v1", "v2"), "bounds": ("raise", "warn", "ignore")}
 _SPEC_VERSION = "tbe1"

@@ -14,7 +14,7 @@ from opspack.tbe import checkpoint, direct, ops, residence, variable_batch
 from opspack.tbe.cache import CacheStats, RowCache
 from opspack.tbe.conversion import describe_bags
 from opspack.tbe.gradient import Token
-from opspack.tbe.layout import FLOATS, Layout, Table, make_spec
+from opspack.tbe.layout import FLOAT_NAMES, FLOATS, Layout, Table, make_spec
 from opspack.tbe.records import Lookups, Sorted
 from opspack.transfer import host_memory
 
@@ -124,9 +124,9 @@ class TableBatchedEmbedding(nn.Module):
         if trains and not torch.compiler.is_compiling() and IN_BACKWARD_HOOKS.data and weight in IN_BACKWARD_HOOKS:
             _refuse_ddp(weight)
         token = self._token if trains else None
-        dtype = self.output_dtype or weight.dtype
+        name = FLOAT_NAMES.get(dtype := self.output_dtype or weight.dtype) or str(dtype)
         lookup = direct.lookup if unobserved(weight, indices, offsets, per_sample_weights) else ops.lookup
-        return lookup(weight, indices, offsets, per_sample_weights, token, self._spec, dtype)
+        return lookup(weight, indices, offsets, per_sample_weights, token, self._spec, name)
 
     def table(self, name: str) -> Tensor:
         """A live `[rows, dim]` view of one table. It is detached, so it may be written to.

@@ -52,7 +52,7 @@ def run_lookup(
     per_sample_weights: Tensor | None,
     token: Tensor | None,
     spec: str,
-    output_dtype: torch.dtype,
+    output_dtype: str,
 ) -> Tensor:
     """Looks up and pools. The gradient of `weight` is a `RowGradient` if `token` is a `Token`, and else dense."""
     output = meta.lookup(weight, indices, offsets, per_sample_weights, token, spec, output_dtype)

@@ -119,7 +119,7 @@ def test_opcheck(device):
     settings = torch.full((8,), 0.1, dtype=torch.float64, device=device)
     trained = module.weight, indices, offsets, weights.clone().requires_grad_()
     for op, *arguments in [
-        (ops.tbe_lookup, *trained, None, spec, torch.float32),
+        (ops.tbe_lookup, *trained, None, spec, "fp32"),
         (ops.tbe_table_grad, grad, indices, offsets, weights, None, spec, torch.float32),
         (ops.tbe_weights_grad, grad, weight, indices, offsets, spec),
         (ops.tbe_sort, indices, offsets, weights, spec),

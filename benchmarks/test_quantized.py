@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import os
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,9 @@ def build_fbgemm(workload, format, device):
     """With its defaults: bounds checks on, and rows aligned to 16 bytes on CUDA."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_inference as tbe
 
+    # On the CPU it uses one thread unless it is told otherwise, which older releases cannot be.
+    os.environ.setdefault("FBGEMM_TBE_MAX_NUM_THREADS", str(torch.get_num_threads()))
+    os.environ.setdefault("FBGEMM_TBE_MIN_TABLES_PER_THREAD", "1")
     location = tbe.EmbeddingLocation.DEVICE if device == "cuda" else tbe.EmbeddingLocation.HOST
     module = tbe.IntNBitTableBatchedEmbeddingBagsCodegen(
         [("", shape.rows, shape.dim, tbe.SparseType(format), location) for shape in workload.shapes],

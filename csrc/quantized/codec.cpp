@@ -17,7 +17,7 @@ INLINE void for_each_row(const CodecArgs& a, int threads, Body body) {
     const CodecArgs own = a;  // Byte stores cannot change a copy, so it stays in registers.
     for (i64 row = task * each; row < lesser(own.rows, (task + 1) * each); ++row) {
       u8* packed = own.packed + row * own.stride;
-      body(own.values + row * own.dim, packed + own.codes_at, reinterpret_cast<HEADER*>(packed + own.header_at), own.dim);
+      body(own.values + row * own.dim, packed + own.codes_at, packed + own.header_at, own.dim);
     }
   });
 }
@@ -44,7 +44,7 @@ INLINE Scaling scaling_of(const VALUE* values, i64 dim) {
 }  // namespace
 
 CPU_KERNEL(quantize_rows, CodecArgs) {
-  for_each_row(a, threads, [](const VALUE* values, u8* codes, HEADER* header, i64 dim) {
+  for_each_row(a, threads, [](const VALUE* values, u8* codes, u8* header, i64 dim) {
     const Scaling scaling = scaling_of(values, dim);
     HEADER pair[kLanes];
     store(pair, Floats{scaling.scale, scaling.bias});
@@ -63,13 +63,13 @@ CPU_KERNEL(quantize_rows, CodecArgs) {
 }
 
 CPU_KERNEL(dequantize_rows, CodecArgs) {
-  for_each_row(a, threads, [](VALUE* values, const u8* codes, const HEADER* header, i64 dim) {
+  for_each_row(a, threads, [](VALUE* values, const u8* codes, const u8* header, i64 dim) {
     Floats pair;
     if constexpr (kSame<HEADER, float>) {
-      pair = Floats{read<float>(reinterpret_cast<const u8*>(header)), read<float>(reinterpret_cast<const u8*>(header + 1))};
+      pair = Floats{read<float>(header), read<float>(header + 4)};
     } else {
       using Pairs = u32 __attribute__((vector_size(2 * kLanes)));
-      pair = widen_half(Shorts(Pairs{} + read<u32>(reinterpret_cast<const u8*>(header))));
+      pair = widen_half(Shorts(Pairs{} + read<u32>(header)));
     }
     const float scale = pair[0], bias = pair[1];
     const auto decode = [&](const u8* bytes) {

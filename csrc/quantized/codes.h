@@ -40,7 +40,8 @@ INLINE void store_codes(u8* address, Words codes) {
 #if defined(__AVX512F__)
   _mm_storeu_si128(reinterpret_cast<__m128i*>(bytes), _mm512_cvtepi32_epi8(__m512i(codes)));
 #elif defined(__AVX2__)
-  const __m128i pairs = _mm_packus_epi32(_mm256_castsi256_si128(__m256i(codes)), _mm256_extracti128_si256(__m256i(codes), 1));
+  const __m256i all = __m256i(codes);
+  const __m128i pairs = _mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
   bytes[0] = _mm_cvtsi128_si64(_mm_packus_epi16(pairs, pairs));
 #else
   for (int i = 0; i < kLanes; ++i) bytes[0] |= u64(codes[i]) << 8 * i;

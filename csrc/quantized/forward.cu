@@ -4,20 +4,7 @@
 // groups split the lookups of those bags evenly, so short bags share a group and a long bag spreads over all of them.
 #include "quantized/lanes.cuh"
 
-#ifndef BLOCKS
-#define BLOCKS 8
-#endif
-#ifndef THREADS
-#define THREADS 128
-#endif
-#ifndef PIPE
-#define PIPE 0
-#endif
-#ifndef UNROLL
-#define UNROLL 1
-#endif
-constexpr int kUnroll = UNROLL;
-constexpr int kThreads = THREADS;
+constexpr int kThreads = 128;
 constexpr u32 kWindow = 4 * kThreads;  // Bags whose offsets are in shared memory at a time.
 
 struct Share {
@@ -34,7 +21,7 @@ INLINE Share find_share(const LookupArgs& a) {
     return (u64(a.lookups.feature(f).size()) + batch) << a.storage[f].group_bits;
   };
   u64 work = 0;
-#pragma unroll kUnroll
+#pragma unroll 1
   for (int f = lane_id(); f < features; f += kWarp) work += slice_work(f) * a.storage[f].slices;
   const float blocks_per_work = 0.9999f * float(a.split) / float(warp_sum(work));  // Never over, however it rounds.
 
@@ -64,21 +51,17 @@ INLINE Share find_share(const LookupArgs& a) {
 // Adds the rows of a lane group's `range` of lookups to `sum`, and calls `added(position)` after each. The whole warp
 // calls it, with a range per group.
 template <int Kind, class Added>
-INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Storage& storage, const Lane<Kind>& lane,
-                        Range range, Sum<Kind>& sum, Added added) {
+INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Storage& storage,
+                        const Lane<Kind>& lane, Range range, Sum<Kind>& sum, Added added) {
   constexpr int kDepth = Lane<Kind>::kDepth;
   const int group = 1 << storage.group_bits, member = lane_id() & (group - 1);
   const u32 longest = warp_max(range.size());
-  INDEX ids[kDepth];
-  const auto fetch = [&](u32 first) {
-#pragma unroll
-    for (int k = 0; k < kDepth; ++k) ids[k] = first + k < range.end ? __ldg(a.lookups.ids + first + k) : -1;
-  };
-  if (PIPE) fetch(range.begin + member * kDepth);
   for (u32 done = 0; done < longest; done += group * kDepth) {
     // Each lane fetches and checks kDepth ids; then the group works through them, lane by lane.
     const u32 mine = range.begin + done + member * kDepth;
-    if (!PIPE) fetch(mine);
+    INDEX ids[kDepth];
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) ids[k] = mine + k < range.end ? __ldg(a.lookups.ids + mine + k) : -1;
     u32 rows[kDepth];
     float weights[kDepth];
 #pragma unroll
@@ -90,7 +73,6 @@ INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Stora
       rows[k] = a.lookups.row(ids[k], mine + k, feature);
       if (WEIGHTED && rows[k] == kNoRow) weights[k] = 0.0f;
     }
-    if (PIPE) fetch(mine + group * kDepth);
     sum.join();
     const int turns = lesser<u32>(group, ceil_div<u32>(longest - done, kDepth));
 #pragma unroll 1
@@ -114,8 +96,8 @@ INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Stora
 
 // Pools `bags` bags, which start at `starts[0]` to `starts[bags - 1]` and end at `starts[bags]`.
 template <int Kind>
-INLINE void pool_window(const LookupArgs& a, const Feature& feature, const Storage& storage, int slice, u32 first_sample,
-                        u32 bags, const u32* starts, float (*carries)[kThreads]) {
+INLINE void pool_window(const LookupArgs& a, const Feature& feature, const Storage& storage, int slice,
+                        u32 first_sample, u32 bags, const u32* starts, float (*carries)[kThreads]) {
   const int bits = storage.group_bits;
   const Lane<Kind> lane(a.weight, storage, feature.dim, bits, slice);
   const u32 group = threadIdx.x >> bits, groups = kThreads >> bits;
@@ -164,7 +146,7 @@ INLINE void pool_window(const LookupArgs& a, const Feature& feature, const Stora
   }
 }
 
-CUDA_KERNEL(quantized_forward, LookupArgs, kThreads, BLOCKS) {
+CUDA_KERNEL(quantized_forward, LookupArgs, kThreads, 8) {
   __shared__ u32 starts[kWindow + 1];
   __shared__ float carries[kMostColumns][kThreads];
   const Share share = find_share(a);

@@ -36,7 +36,8 @@ CUDA_KERNEL(quantized_forward_unpooled, LookupArgs, 128, 6) {
 
   const i64 first = (thread >> a.split) * kRun, end = lesser(first + kRun, lookups.count);
   for (i64 position = first; position < end;) {
-    const i64 next = first_true<i64>(0, features + 1, [&](i64 f) { return lookups.offsets[f * lookups.batch] > position; });
+    const auto starts_later = [&](i64 f) { return lookups.offsets[f * lookups.batch] > position; };
+    const i64 next = first_true<i64>(0, features + 1, starts_later);
     const bool in_bags = next > 0 && next <= features;
     const i64 stop = next <= features ? lesser<i64>(end, lookups.offsets[next * lookups.batch]) : end;
     const int number = in_bags ? int(next - 1) : 0;

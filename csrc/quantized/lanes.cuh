@@ -9,9 +9,6 @@
 #include "common/pack.cuh"
 #include "quantized/lookup.h"
 
-#ifndef DEPTH
-#define DEPTH 4
-#endif
 constexpr int kMostColumns = 16;
 
 template <int Kind>
@@ -21,12 +18,12 @@ struct Lane {
   static constexpr int kColumns = kInteger ? kMostColumns : 8;
   static constexpr int kChunkColumns = greater(8, 32 / kBits), kChunks = kColumns / kChunkColumns;
   static constexpr int kChunkWords = kChunkColumns * kBits / 32, kLoadWords = Kind % 2 ? 4 : 1;
-  static constexpr int kDepth = kFormat == kFp32 ? 2 : DEPTH;  // Rows that a lane group has in flight.
+  static constexpr int kDepth = kFormat == kFp32 ? 2 : 4;  // Rows that a lane group has in flight.
 
   int first, step, dim;
   u32 stride;
   const u8* table;
-  u32 chunks[kChunks];  // Their bytes into a row. One that lies past the row reads its start instead, and is never stored.
+  u32 chunks[kChunks];  // Bytes into a row. A chunk past the row reads the first one instead, and is never stored.
 
   INLINE Lane(const u8* weight, const Storage& storage, int dim, int group_bits, int slice)
       : first(slice * kColumns * kWarp + (lane_id() & ((1 << group_bits) - 1)) * kChunkColumns),

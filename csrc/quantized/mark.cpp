@@ -1,3 +1,4 @@
+// Flags the rows of a sorted batch on the CPU.
 #include "common/cpu.h"
 #include "quantized/mark.h"
 

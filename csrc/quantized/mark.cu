@@ -1,3 +1,4 @@
+// Flags the rows of a sorted batch on CUDA.
 #include "common/cuda.cuh"
 #include "quantized/mark.h"
 

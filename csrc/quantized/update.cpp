@@ -16,7 +16,7 @@ void find_targets(const Description& tables, Target* targets) {
     i64 buffer, offset, table;
   };
   const Array<Start> starts(tables.count);
-  for (i64 table = 0; table < tables.count; ++table) starts[table] = {tables.buffer(table), tables.offsets[table], table};
+  for (i64 t = 0; t < tables.count; ++t) starts[t] = {tables.buffer(t), tables.offsets[t], t};
   qsort(starts.at, tables.count, sizeof(Start), [](const void* left, const void* right) {
     const Start &x = *static_cast<const Start*>(left), &y = *static_cast<const Start*>(right);
     return x.buffer != y.buffer ? int(x.buffer - y.buffer) : (x.offset > y.offset) - (x.offset < y.offset);

@@ -71,7 +71,8 @@ def _on_cuda(layout: PackedLayout, lookups: Lookups, weight: Tensor, output: Ten
         name, threads, blocks = "forward", _THREADS, split + shape.slices if bags else 0
     else:
         name, threads, split = "forward_unpooled", _UNPOOLED_THREADS, shape.group_bits
-        blocks = max(-(-(-(-count // _UNPOOLED_RUN) << split) // threads), min(-(-bags // threads), multiprocessors))
+        lanes = -(-count // _UNPOOLED_RUN) << split
+        blocks = max(-(-lanes // threads), min(-(-bags // threads), multiprocessors))
     macros = {"OUTPUT": output.dtype, "KINDS": shape.kinds, **arguments.lookup_macros(plain, lookups)}
     kernel = cuda.kernel(
         device, f"quantized/{name}.cu", f"quantized_{name}", OUTPUT_VECTOR=shape.output_vector, **macros

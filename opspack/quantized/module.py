@@ -104,7 +104,7 @@ class QuantizedTableBatchedEmbedding(nn.Module):
         Of duplicates the last wins. A bad row is an error: on the CPU nothing is written, and on CUDA it is skipped,
         and raised by a later call or by `opspack.check()`. Both tensors are moved to the tables' device.
         """
-        self._write(name, rows, values.detach(), False)
+        self._write(name, rows, values, False)
 
     def update_packed_rows(self, name: str, rows: Tensor, packed: Tensor) -> None:
         """`update_rows` for uint8 `[N, bytes]` rows that are in the table's format already."""
@@ -155,8 +155,11 @@ class QuantizedTableBatchedEmbedding(nn.Module):
 
     def _write(self, name: str, rows: Tensor, values: Tensor, packed: bool) -> None:
         weight = self.weight
+        for argument, tensor in ("rows", rows), ("packed" if packed else "values", values):
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{argument} must be a tensor, got {type(tensor).__name__}; wrap it in torch.tensor()")
         run = update.run_write_rows if unobserved(weight, rows, values) else update.write_rows
-        run(weight, rows.to(weight.device), values.to(weight.device), self._spec, self._number(name), packed)
+        run(weight, rows.to(weight.device), values.detach().to(weight.device), self._spec, self._number(name), packed)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedTableBatchedEmbedding":
         """`.half()` and its like set the dtype of the output, so that it suits the layers that follow."""

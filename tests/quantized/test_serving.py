@@ -71,7 +71,8 @@ def test_aot_inductor_package_in_a_new_process(device, tmp_path):
     torch.save((module, batches), tmp_path / "input.pt")
     expected = [model(*batch) for batch in batches]
     update(module)
-    torch.testing.assert_close(serve(SERVE_PACKAGE, tmp_path), [*expected, model(*batches[-1])])
+    outputs = serve(SERVE_PACKAGE, tmp_path, TORCHINDUCTOR_VEC_ISA_OK=1)  # Or loading would try out the compiler.
+    torch.testing.assert_close(outputs, [*expected, model(*batches[-1])])
 
 
 def test_shipped_cache_needs_no_compiler(device, tmp_path):

@@ -187,6 +187,8 @@ def test_module_refuses_bad_arguments():
         module.update_rows("user", rows, torch.randn(2, 248))
     with pytest.raises(ValueError, match=r"values must have shape \[2, 248\], got \[2, 247\]"):
         module.update_rows("t0", rows, torch.randn(2, 247))
+    with pytest.raises(TypeError, match="rows must be a tensor, got list"):
+        module.update_rows("t0", [1, 2], torch.randn(2, 248))
     with pytest.raises(TypeError, match="values must be"):
         module.update_rows("t0", rows, torch.ones(2, 248, dtype=torch.uint8))
     with pytest.raises(ValueError, match=r"packed has rows of 127 bytes, but table 't0' \(int4, dim 248\) has 128"):

@@ -95,8 +95,8 @@ def time_backward(measure, group, label, contender, function, case, sets, floor)
 @each_shape
 @pytest.mark.parametrize(("name", "contender"), contenders(CASES, ["opspack", "fbgemm", "inductor"]))
 def test_forward(request, measure, device, name, shape, contender):
-    if (name, shape, contender) == ("gram", "skewed", "fbgemm"):
-        pytest.skip("FBGEMM's bf16 result is off by a quarter on segments this long")
+    if (name, contender) == ("gram", "fbgemm") and shape != "short":
+        pytest.skip("FBGEMM's bf16 result is off by over a tenth on segments this long")
     case = CASES[name]
     function, (sets, floors) = implementation(request, case, contender), prepare(case, SHAPES[shape], device)
     time_forward(measure, "jagged forward", f"{name} {shape}", contender, function, case, sets, floors[0])

@@ -1,4 +1,5 @@
 // out[segment, head, position] = values[row, head] . segment_grads[segment, head], for live rows. A slice is a head.
+// If every segment must fit in a chunk, this zeroes the other positions. Otherwise the launcher has.
 #include "jagged/workers.cuh"
 
 constexpr int kUnroll = UNROLL;
@@ -10,6 +11,11 @@ CUDA_KERNEL(dot_rows, Args, kThreads, BLOCKS) {
   const u32 width = a.heads * a.width;
   const i64 head = piece.segment * a.heads + worker.slice, start = piece.live.begin * width + worker.slice * a.width;
   T* out = a.out + head * a.cut.max_length + (piece.live.begin - piece.whole.begin);
+  if (a.cut.max_length <= a.cut.chunk_rows() && piece.segment >= 0) {
+    const int first = rows + (lane_id() & (worker.team - 1));
+#pragma unroll 1
+    for (int r = first; r < a.cut.max_length; r += worker.team) Pack<T, 1>::zeros().store(out + r);
+  }
 #pragma unroll 1
   for (int done = 0; done < most_rows; done += kUnroll * worker.step) {
     const int first = done + worker.row;

@@ -4,6 +4,7 @@
 #include "jagged/walk.cuh"
 
 constexpr int kUnroll = UNROLL;
+constexpr int kRepeats = 2;  // Picks of one segment that a thread has in flight.
 
 // Adds the same pack of each later pick to `first`, which was read from row `source` of `pick`.
 template <class Map>
@@ -14,7 +15,9 @@ INLINE Row add_repeats(const Args& a, const Map& map, Row first, i64 source, i64
     for (int i = 0; i < N; ++i) sums[i] = item(first, i);
     const i64 position = source - map.from[pick];
     for (pick = map.nexts[pick]; pick >= 0;) {
-      Row rows[2] = {Row::zeros(), Row::zeros()};
+      Row rows[kRepeats];
+#pragma unroll
+      for (Row& row : rows) row = Row::zeros();
 #pragma unroll
       for (Row& row : rows) {
         if (pick < 0) break;
@@ -23,7 +26,10 @@ INLINE Row add_repeats(const Args& a, const Map& map, Row first, i64 source, i64
         pick = map.nexts[pick];
       }
 #pragma unroll
-      for (int i = 0; i < N; ++i) sums[i] += item(rows[0], i) + item(rows[1], i);
+      for (const Row& row : rows) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) sums[i] += item(row, i);
+      }
     }
     return make_pack([&](int i) { return sums[i]; });
   }

@@ -208,3 +208,18 @@ def test_cuda_graph_reads_new_offsets(name):
             old.detach().copy_(new.detach())
     graph.replay()
     torch.testing.assert_close(found, step(*fresh))
+
+
+@pytest.mark.gpu
+def test_reduce_overhead_mode():
+    def attend(x, offsets, dense):
+        weights = jagged.jagged_softmax(jagged.jagged_dense_elementwise_mul(x, offsets, dense), offsets)
+        return jagged.jagged_jagged_bmm(weights, x, offsets)
+
+    def expected(x, offsets, dense):
+        return plain.jagged_bmm(plain.softmax(plain.mul(x, offsets, dense), offsets), x, offsets)
+
+    compiled = torch.compile(attend, fullgraph=True, mode="reduce-overhead")
+    for first in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        compare(compiled, expected, moved(OPS["mul"].arguments(Batch((first, 0, 20 - first))), "cuda"))

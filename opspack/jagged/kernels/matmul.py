@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opspack.jagged.kernels import segments
 from opspack.jagged.kernels.offsets import Offsets
-from opspack.jagged.kernels.pieces import THREADS, Cut, Lanes, ceil_log2, computed, mean_length
+from opspack.jagged.kernels.pieces import SHORT, THREADS, Cut, Lanes, ceil_log2, computed, mean_length
 from opspack.runtime import cpu, cuda, faults
 from opspack.runtime.dispatch import Backends, address
 from opspack.runtime.sources import CompilerMissingError
@@ -34,7 +34,7 @@ def dense_tiling(mean: int, left: int, right: int, itemsize: int) -> Tiling:
     most = 256 // itemsize
     inner = _side(left, most) if left <= most else most // 2
     right, stages = _side(right, most), 1 if left <= most else 3  # Only a loop over `left` gains from a pipeline.
-    if mean <= 32:
+    if mean <= SHORT:
         return Tiling(10, 16, inner, right, 2 if inner * right <= 4096 else 4, stages)
     return Tiling(8, 64, inner, right, 4, stages)
 
@@ -43,7 +43,7 @@ def jagged_tiling(mean: int, left: int, right: int, itemsize: int) -> Tiling:
     most = 256 // itemsize
     left, right = _side(left, most), _side(right, most)
     # A partial result is as large as many rows, so chunks are long.
-    return Tiling(11, 16, left, right, 4, 2) if mean <= 32 else Tiling(11, 32, left, right, 4, 4)
+    return Tiling(11, 16, left, right, 4, 2) if mean <= SHORT else Tiling(11, 32, left, right, 4, 4)
 
 
 @functools.cache

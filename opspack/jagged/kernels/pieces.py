@@ -9,6 +9,8 @@ from opspack.jagged.kernels.offsets import Offsets, locate
 
 WARP_SHIFT, BLOCK_SHIFT = 5, 7
 THREADS = 1 << BLOCK_SHIFT
+SHORT = 32
+"""Up to this mean length, a segment's fixed costs matter more than its loads in flight."""
 
 
 def ceil_log2(count: int) -> int:

@@ -25,8 +25,7 @@ class _Tuning(NamedTuple):
     blocks: int  # Resident on a multiprocessor, which sets the registers of a thread.
 
 
-_COPYING, _COMPUTING, _SUMMING = _Tuning(1024, 4, 6), _Tuning(1024, 2, 6), _Tuning(2048, 2, 6)
-_NARROW = _Tuning(2048, 4, 6)
+_COPYING, _COPYING_NARROW, _COMPUTING = _Tuning(1024, 4, 6), _Tuning(2048, 4, 6), _Tuning(1024, 2, 6)
 
 
 class Operands(NamedTuple):
@@ -83,10 +82,7 @@ def _move_cuda(out: Tensor, rows: int, mapping: maps.Map | maps.Unpick, operands
     pack_bytes = math.gcd(16, row_bytes, *pointers)
     width = row_bytes // pack_bytes
     packs = rows * width
-    if dtype == torch.uint8:
-        tuning = _COPYING if pack_bytes == 16 else _NARROW
-    else:
-        tuning = _SUMMING if isinstance(mapping, maps.Unpick) else _COMPUTING
+    tuning = _COMPUTING if dtype != torch.uint8 else _COPYING if pack_bytes == 16 else _COPYING_NARROW
     tile = _tile(packs, tuning.tile, device)
     defines["UNROLL"], defines["BLOCKS"] = tuning.unroll, tuning.blocks
     defines["TILE_ROWS"] = _TILE_ROWS if width < 8 else _TILE_ROWS // 8  # Shared memory is taken from the L1 cache.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opspack.jagged.kernels.offsets import ENDLESS, Offsets
-from opspack.jagged.kernels.pieces import BLOCK_SHIFT, THREADS, Cut, Lanes, computed, live_rows, mean_length
+from opspack.jagged.kernels.pieces import BLOCK_SHIFT, SHORT, THREADS, Cut, Lanes, computed, live_rows, mean_length
 from opspack.runtime import cpu, cuda, faults
 from opspack.runtime.dispatch import Backends, address
 
@@ -59,11 +59,15 @@ class Task(NamedTuple):
         return [out.data_ptr(), *map(address, (self.values, per_row, self.segment_grads, self.segment_results))]
 
 
-def cuda_kernel(device: torch.device, name: str, op: str, dtype: torch.dtype, pack: int, weighted: bool) -> cuda.Kernel:
+def cuda_kernel(
+    device: torch.device, name: str, op: str, dtype: torch.dtype, pack: int, weighted: bool, short: bool = False
+) -> cuda.Kernel:
     path = "jagged/dots.cu" if op == "Dots" else "jagged/segments.cu"
-    tuning = _OPS[op]
+    traits = _OPS[op]
+    # Short segments have few rows to put in flight, so ops with no state to hold run more threads instead.
+    unroll, blocks = (2, 12) if short and not traits.state else (traits.unroll, traits.blocks)
     return cuda.kernel(
-        device, path, name, OP=op, DTYPE=dtype, PACK=pack, WEIGHTED=weighted, UNROLL=tuning.unroll, BLOCKS=tuning.blocks
+        device, path, name, OP=op, DTYPE=dtype, PACK=pack, WEIGHTED=weighted, UNROLL=unroll, BLOCKS=blocks
     )
 
 
@@ -88,7 +92,6 @@ def _run_cuda(out: Tensor, task: Task) -> None:
     rows_at_once = 32 if task.offsets.segments <= 16 * sms else mean // traits.rows_per_lane
     if op == "Dots":
         lanes = Lanes.of(packs, rows_at_once)._replace(slices=task.heads)
-        out.zero_()
     else:
         lanes = Lanes.of(packs * task.heads, rows_at_once)
     # A segment's team may get as many rows as a chunk's block, so a small team makes for short chunks.
@@ -96,14 +99,18 @@ def _run_cuda(out: Tensor, task: Task) -> None:
     if 8 * mean <= 1 << shift:  # Most chunks' blocks will search and find no work, so launch only about one wave.
         shift += min(((task.offsets.limit >> shift) // (8 * sms)).bit_length(), 2)
     cut = Cut.of(task.offsets, task.max_length, shift, traits.writes_rows)
-    partials = cut.partials(out, traits.state * task.heads * width) if traits.state else None
-    owners = cut.owners(out) if traits.state else None
-    workspace = (address(partials), address(owners))
+    if op == "Dots" and task.max_length > 1 << shift:
+        out.zero_()
+    # One buffer holds the partial results, which are aligned for packs, and then their owners.
+    words = -(-cut.chunks * traits.state * task.heads * width * max(size, 4) // 8) if cut.most_pieces > 1 else 0
+    buffer = out.new_empty(words + cut.chunks, dtype=torch.int64) if traits.state and cut.chunks else None
+    workspace = (address(buffer), address(buffer) + 8 * words)
     fields = (*pointers, *workspace, task.heads, packs, task.mean, faults.slot(device), *cut.fields(), *lanes)
 
-    first = cuda_kernel(device, "dot_rows" if op == "Dots" else "reduce_pieces", op, out.dtype, pack, weighted)
+    name = "dot_rows" if op == "Dots" else "reduce_pieces"
+    first = cuda_kernel(device, name, op, out.dtype, pack, weighted, mean <= SHORT)
     first(lanes.blocks(cut), THREADS, *fields, 0)
-    if partials is not None:
+    if words:
         merge_pieces(cuda_kernel(device, "merge_pieces", op, out.dtype, pack, weighted), cut, lanes, fields)
         if traits.writes_rows:
             last = cuda_kernel(device, "finish_pieces", op, out.dtype, pack, weighted)

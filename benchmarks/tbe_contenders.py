@@ -9,7 +9,16 @@ import torch.nn.functional as F
 import opspack
 
 
-class Opspack:
+class Contender:
+    def step(self, batch, grad):
+        self.forward(batch).backward(grad)
+        self.update()
+
+    def update(self):
+        """Whatever is left to do after backward."""
+
+
+class Opspack(Contender):
     def __init__(self, workload, device, version="auto", **options):
         self.module = workload.module(device, kernel=version, **options)
         self.optimizer = getattr(opspack.optim, workload.optimizer)(self.module.parameters(), lr=0.01)
@@ -17,13 +26,12 @@ class Opspack:
     def forward(self, batch):
         return self.module(batch.indices, batch.offsets, batch.weights)
 
-    def step(self, batch, grad):
-        self.forward(batch).backward(grad)
+    def update(self):
         self.optimizer.step()
         self.optimizer.zero_grad()
 
 
-class Fbgemm:
+class Fbgemm(Contender):
     def __init__(self, workload, device, version="v1", location=None, **options):
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
@@ -43,11 +51,8 @@ class Fbgemm:
     def forward(self, batch):
         return self.module(batch.indices, batch.offsets, batch.weights)
 
-    def step(self, batch, grad):
-        self.forward(batch).backward(grad)
 
-
-class Torch:
+class Torch(Contender):
     """A table at a time, with sparse gradients. Batches are split by table beforehand, and rounding is to nearest."""
 
     def __init__(self, workload, device):
@@ -76,10 +81,9 @@ class Torch:
         bags = self._by_table(batch)
         return torch.cat([F.embedding_bag(i, table, o, mode="sum", sparse=True) for table, (i, o) in bags], 1)
 
-    def step(self, batch, grad):
-        grads = torch.autograd.grad(self.forward(batch), self.tables, grad)
-        for table, sums, sparse in zip(self.tables, self.sums, grads, strict=True):
-            sparse = sparse.float().coalesce()
+    def update(self):
+        for table, sums in zip(self.tables, self.sums, strict=True):
+            sparse, table.grad = table.grad.float().coalesce(), None
             rows, g = sparse.indices()[0], sparse.values()
             sums.index_add_(0, rows, g.square().mean(1))
             table.detach().index_add_(0, rows, (g * (-0.01 / (sums[rows].sqrt() + 1e-8))[:, None]).to(table.dtype))

@@ -69,7 +69,9 @@ def test_equals_device_tables(backend, cache_rows, shapes, options):
     train_both(resident, host, batches(shapes, backend, 8))
     assert_same(host.state(), resident.state())
     stats, cached = host.module.cache_stats(), bool(cache_rows) and backend in dispatch.NATIVE
-    assert (stats["misses"] > 0, stats["evictions"] > 0) == (cached, cached and cache_rows < 1000)
+    assert (stats["misses"] > 0) == cached
+    if cache_rows != 1:  # Its one row may be in every batch.
+        assert (stats["evictions"] > 0) == (cached and cache_rows < 1000)
 
 
 @given(data=st.data())

@@ -61,7 +61,7 @@ def _train(arguments: argparse.Namespace, checkpoint: Path) -> None:
     for epochs in [arguments.epochs] if arguments.checkpoint else [arguments.epochs // 2, arguments.epochs]:
         torch.manual_seed(arguments.seed)
         model = _MODELS[arguments.model](samples.user_count, samples.item_count, arguments.plain)
-        run = Run(model, samples, checkpoint, arguments.plain)
+        run = Run(model, samples, checkpoint)
         run.train(epochs)
         rates += run.rates
     if rates:

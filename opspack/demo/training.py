@@ -56,11 +56,15 @@ def _compiled_loss(device: torch.device) -> Callable[..., Tensor]:
 
 
 class Run:
-    """A model and its optimizer, which pick up from `checkpoint` if it exists."""
+    """A model and its optimizers, which pick up from `checkpoint` if it exists."""
 
-    def __init__(self, model: nn.Module, samples: Samples, checkpoint: Path, plain: bool) -> None:
+    def __init__(self, model: nn.Module, samples: Samples, checkpoint: Path) -> None:
         self.model, self.samples, self.checkpoint = model.to(samples.device), samples, checkpoint
-        self.optimizer = (torch.optim if plain else opspack.optim).Adagrad(model.parameters(), lr=LEARNING_RATE)
+        tables = [part.weight for part in model.modules() if isinstance(part, opspack.TableBatchedEmbedding)]
+        others = [parameter for parameter in model.parameters() if not any(parameter is table for table in tables)]
+        self.optimizers: list[torch.optim.Optimizer] = [torch.optim.Adagrad(others, lr=LEARNING_RATE)]
+        if tables:
+            self.optimizers.append(opspack.optim.Adagrad(tables, lr=LEARNING_RATE))
         self.epochs = 0
         self.rates: list[float] = []  # Samples a second, for each step.
         if checkpoint.exists():
@@ -78,8 +82,9 @@ class Run:
                 start = time.perf_counter()
                 loss = loss_of(self.model, *self.samples.batch(part))
                 loss.backward()
-                self.optimizer.step()
-                self.optimizer.zero_grad()
+                for optimizer in self.optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
                 losses.append(loss.item())
                 self.rates.append(len(part) / (time.perf_counter() - start))
             opspack.check()
@@ -89,7 +94,8 @@ class Run:
 
     def _save(self) -> None:
         draft = self.checkpoint.with_name(f"{self.checkpoint.name}.{os.getpid()}.tmp")
-        state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "epochs": self.epochs}
+        optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
+        state = {"model": self.model.state_dict(), "optimizers": optimizers, "epochs": self.epochs}
         try:
             draft.parent.mkdir(parents=True, exist_ok=True)
             torch.save({"format_version": _CHECKPOINT_FORMAT, **state}, draft)
@@ -105,7 +111,8 @@ class Run:
             if state["format_version"] != _CHECKPOINT_FORMAT:
                 raise ValueError(f"format version {state['format_version']}")
             self.model.load_state_dict(state["model"])
-            self.optimizer.load_state_dict(state["optimizer"])
+            for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+                optimizer.load_state_dict(saved)
             self.epochs = state["epochs"]
         except (OSError, EOFError, LookupError, TypeError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
             cause = " ".join(str(error).split())[:200]

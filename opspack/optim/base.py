@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from opspack.optim.group import Group, check_options
-from opspack.optim.state import State
+from opspack.optim.state import LiveState, State
 from opspack.runtime import faults
 from opspack.runtime.eager import unobserved
 from opspack.tbe.checkpoint import shape_problem, version_problem
@@ -51,7 +51,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _connect(self, group: Group) -> None:
         for parameter in group["params"]:
-            self.state[parameter] = self._states[parameter].views()
+            self.state[parameter] = LiveState(self._states[parameter].views())
             group.settings(parameter.device)
             if self._states[parameter].spec is None:
                 continue
@@ -78,7 +78,7 @@ class RowOptimizer(torch.optim.Optimizer):
     def _update(self, parameter: Tensor, group: Group) -> None:
         state = self._states[parameter]
         if state.follow(parameter):
-            self.state[parameter] = state.views()
+            self.state[parameter] = LiveState(state.views())
         assert parameter.grad is not None
         state.update(parameter, parameter.grad, group)
 
@@ -102,12 +102,15 @@ class RowOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        faults.poll_gpus()  # Before anything changes, so that the step can be called again.
-        due = [(p, group) for group in self.param_groups for p in group["params"] if p.grad is not None]
-        if self._in_backward:
-            self._refuse_misuse([parameter for parameter, _ in due])
-        for parameter, group in due:
-            self._update(parameter, group)  # type: ignore[arg-type]
+        with faults.Uninterrupted():  # If it raises, nothing has changed, and the step can be called again.
+            for number, group in enumerate(self.param_groups):
+                if type(group) is not Group:  # It was assigned by hand.
+                    self.param_groups[number] = Group(group)
+            due = [(p, group) for group in self.param_groups for p in group["params"] if p.grad is not None]
+            if self._in_backward:
+                self._refuse_misuse([parameter for parameter, _ in due])
+            for parameter, group in due:
+                self._update(parameter, group)  # type: ignore[arg-type]
         return loss
 
     # A table's step is already two fused kernels, and tracing would specialise on the rate.
@@ -126,9 +129,13 @@ class RowOptimizer(torch.optim.Optimizer):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        for state in self._states.values():
+        for parameter, state in self._states.items():
             state.release()
-        return super().state_dict()
+            self.state[parameter] = state.views()
+        try:
+            return super().state_dict()
+        finally:
+            self.state.update({parameter: LiveState(self.state[parameter]) for parameter in self._states})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies into the existing state, by table name, or raises and changes nothing.
@@ -182,6 +189,8 @@ class RowOptimizer(torch.optim.Optimizer):
         return [(view, saved[name]) for name, view in views.items()]
 
     def __getstate__(self) -> dict[str, Any]:
+        for state in self._states.values():
+            state.flush()  # Before the parameters are copied.
         return {name: getattr(self, name) for name in ("defaults", "param_groups", "_states", "_in_backward")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

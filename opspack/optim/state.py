@@ -25,6 +25,19 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.flatten(1) if tensor.ndim > 1 else tensor.reshape(-1, 1)
 
 
+class LiveState(dict[str, Any]):
+    """A parameter's entry in `Optimizer.state`. Kernels keep their buffers, so an assignment copies into one."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if isinstance(self.get(key), Tensor):
+            self[key].copy_(torch.as_tensor(value).detach())
+        else:
+            super().__setitem__(key, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class State:
     """Flat buffers for the kernels: the step count and seed, the rule's states per element, then its state per row."""
 
@@ -49,9 +62,11 @@ class State:
             per_element = 1 + len(RULES[rule].element_states)
             self._cache.hold_states(self.buffers[1:per_element], self.buffers[per_element:])
 
-    def __getstate__(self) -> dict[str, Any]:
+    def flush(self) -> None:
         if self._cache:
             self._cache.flush()
+
+    def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_cache": None, "on_host": False}  # `follow` takes the copy back to the host.
 
     def views(self, for_kernels: bool = False) -> dict[str, Tensor]:

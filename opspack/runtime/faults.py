@@ -34,6 +34,7 @@ _gpu_records: dict[torch.device, ctypes.Array[ctypes.c_uint64]] = {}
 class _ThreadRecord(threading.local):
     def __init__(self) -> None:
         self.record = _Record()
+        self.deferring = 0
 
 
 _thread = _ThreadRecord()
@@ -94,10 +95,21 @@ def poll_thread() -> None:
 def poll_gpus() -> None:
     """Raises what finished GPU kernels reported. It does not wait unless there is an error to raise."""
     for device, record in tuple(_gpu_records.items()):
-        if (record[0] or record[2]) and not torch.cuda.is_current_stream_capturing():
+        if (record[0] or record[2]) and not _thread.deferring and not torch.cuda.is_current_stream_capturing():
             if record[0]:
                 torch.cuda.synchronize(device)  # Or the kernel, if it still runs, would report the same batch again.
             _drain(record, f" (Reported by an earlier call on {device}, which skipped the bad data.)")
+
+
+class Uninterrupted:
+    """Polls the GPUs on entry and not again inside, so that an earlier call's fault cannot stop this one half-way."""
+
+    def __enter__(self) -> None:
+        poll_gpus()
+        _thread.deferring += 1
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.deferring -= 1
 
 
 def check() -> None:

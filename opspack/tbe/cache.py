@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from opspack.runtime.dispatch import address
+from opspack.runtime.faults import Uninterrupted
 from opspack.tbe import admission, arguments
 from opspack.tbe.layout import Layout
 from opspack.tbe.records import Lookups
@@ -42,7 +44,23 @@ class _Plane(NamedTuple):
 def find(weight: Tensor) -> "RowCache | None":
     if not _caches or type(weight) not in (Tensor, torch.nn.Parameter):
         return None
-    return _caches.get(weight.data_ptr())
+    found = _caches.get(weight.data_ptr())
+    # Since it was made, its storage may have moved, or been mapped to another device.
+    return found if found is not None and found.place == (weight.data_ptr(), weight.device) else None
+
+
+def flush_all() -> None:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():  # An exporter would trace the flush.
+        for found in list(_caches.values()):
+            found.flush()
+
+
+def expect_writes(spec: str) -> None:
+    """A gradient has been made dense, so something is about to write to tables, perhaps past their version counter."""
+    for found in list(_caches.values()):
+        if found.layout.spec == spec:
+            found.empty()
+            found.suspect = True
 
 
 def using(weight: Tensor) -> contextlib.AbstractContextManager["RowCache | None"]:
@@ -53,7 +71,7 @@ def using(weight: Tensor) -> contextlib.AbstractContextManager["RowCache | None"
 
 class RowCache:
     def __init__(self, layout: Layout, weight: Tensor, capacity: int) -> None:
-        self._layout, self._device = layout, weight.device
+        self.layout, self._device = layout, weight.device
         self._capacity = capacity = min(capacity, layout.total_rows)
         self._dims = sorted({table.dim for table in layout.tables})
         self._pitch = self._dims[-1] + -self._dims[-1] % 8  # So that every slot is aligned for any vector.
@@ -68,10 +86,16 @@ class RowCache:
         self._element_states: list[_Plane] = []
         self._row_states: list[_Plane] = []
         self._last: tuple[torch.cuda.Stream, torch.cuda.Event, bool] | None = None
-        self._used = self._may_be_dirty = False
+        self._used = self._may_be_dirty = self.suspect = False
+        self._in_graph = False  # Replays use the cache with no word to this object.
+        self._moves: list[tuple[rows.Kind, admission.Moves]] = []  # Planned, and not yet queued.
         self._watched = weight.detach(), host_memory.host_view(weight)  # Unlike `.data`, these see others' writes.
         self._version = self._current_version()
         _caches[weight.data_ptr()] = self
+
+    @property
+    def place(self) -> tuple[int, torch.device]:
+        return self._weight.host.data_ptr(), self._device
 
     def fields(self) -> tuple[int, ...]:
         """`CachedRows` of `cached.h`."""
@@ -90,6 +114,11 @@ class RowCache:
         held = [plane.host.data_ptr() for plane in self._element_states + self._row_states]
         if held == [state.data_ptr() for state in (*element_states, *row_states)]:
             return
+        if self._in_graph:
+            raise RuntimeError(
+                "a CUDA graph has captured this cached TableBatchedEmbedding with other optimizer state; "
+                "make the optimizer before the capture, or load the tables into a new module"
+            )
         self.empty()
         self._element_states = self._row_states = []  # Frees their memory first.
         self._element_states = [_Plane(s, s.new_empty(self._capacity, self._pitch)) for s in element_states]
@@ -107,22 +136,28 @@ class RowCache:
         self._used = True
         round_, *lists = admission.new_round(self._device, room)
         fields = (
-            *arguments.lookup_fields(self._layout, lookups, reporting=False),
+            *arguments.lookup_fields(self.layout, lookups, reporting=False),
             *map(address, (self._slots, self._owners, self._stamps, self._dirty)),
             self._capacity,
             *map(address, (self._counters, round_, *lists[0][:3], *lists[1][:3])),
-            *(room, max(self._layout.total_rows.bit_length() - admission.KEY_BITS, 0), not prefetching),
+            *(room, max(self.layout.total_rows.bit_length() - admission.KEY_BITS, 0), not prefetching),
         )
+        # They are noted first, so that after an interrupt the next turn makes whatever moves have been planned.
+        self._moves = [(rows.PUT, lists[1]), (rows.SELECT, lists[0])]
         incoming, outgoing = admission.plan(self._device, lookups, self._capacity, fields, lists)
-        # Random rows move no faster on more multiprocessors: they only spread the addresses that are in flight.
-        sms = rows.DEFAULT_PIPELINE_SMS
-        for host, indices, cached in self._copies(outgoing.rows):
-            rows.copy_rows(rows.PUT, host, indices, cached, outgoing.span[1:], sms, positions=outgoing.slots)
-        for host, indices, cached in self._copies(incoming.rows):
-            rows.copy_rows(rows.SELECT, cached, indices, host, incoming.span[1:], sms, positions=incoming.slots)
+        self._moves = [(rows.PUT, outgoing), (rows.SELECT, incoming)]
+        self._make_moves()
+
+    def prefetch(self, lookups: Lookups) -> None:
+        """It is only a hint, so it is dropped where it could not be ordered against a graph's replays or a write."""
+        if not self.suspect and (not self._in_graph or self._capturing()):
+            with self.turn():
+                self.admit(lookups, prefetching=True)
 
     def flush(self) -> None:
         """Writes changed rows back, and waits until the host has them."""
+        if self._in_graph:
+            host_memory.wait_for(self._device)
         with self.in_order():
             for host, indices, cached in self._copies(torch.where(self._dirty, self._owners, -1)):
                 rows.copy_rows(rows.PUT, host, indices, cached)
@@ -142,14 +177,28 @@ class RowCache:
         with self.in_order():
             return CacheStats(*self._counters[1:].tolist())
 
+    def _capturing(self) -> bool:
+        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def _make_moves(self) -> None:
+        while self._moves:
+            kind, moves = self._moves[0]
+            for host, indices, cached in self._copies(moves.rows):
+                dst, src = (host, cached) if kind is rows.PUT else (cached, host)
+                # Random rows move no faster on more multiprocessors, which only spread the addresses in flight.
+                rows.copy_rows(
+                    kind, dst, indices, src, moves.span[1:], rows.DEFAULT_PIPELINE_SMS, positions=moves.slots
+                )
+            del self._moves[0]
+
     def _current_version(self) -> int:
         return sum(tensor._version for tensor in self._watched if not tensor.is_inference())
 
     def follow_outside_writes(self) -> None:
         """Drops rows that a write to the weight, as by a stock optimizer, has made stale."""
-        if self._current_version() == self._version:
+        if self._current_version() == self._version and not self.suspect:
             return
-        if self._used and self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if self._used and self._capturing():
             raise RuntimeError(
                 "the tables of a cached TableBatchedEmbedding were written to since its last call, and a CUDA graph "
                 "cannot empty the cache; call flush() before the capture"
@@ -163,22 +212,24 @@ class RowCache:
             )
         if self._used:
             self.empty()
-        self._version = self._current_version()
+        self._version, self.suspect = self._current_version(), False
 
     @contextlib.contextmanager
     def in_order(self) -> Iterator[None]:
         """Work on the cache runs in the order it was queued in, whatever its streams. Other work overlaps with it."""
-        if self._device.type != "cuda":
-            yield
-            return
-        stream, capturing = torch.cuda.current_stream(self._device), torch.cuda.is_current_stream_capturing()
+        stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+        capturing = self._capturing()
+        self._in_graph |= capturing
         # A graph can neither wait for work outside it nor be waited for. Its capture begins with a synchronise.
-        if self._last is not None and self._last[0] != stream and self._last[2] == capturing:
+        if stream is not None and self._last is not None and self._last[0] != stream and self._last[2] == capturing:
             stream.wait_event(self._last[1])
         try:
-            yield
+            with Uninterrupted():
+                self._make_moves()
+                yield
         finally:
-            self._last = stream, stream.record_event(), capturing
+            if stream is not None:
+                self._last = stream, stream.record_event(), capturing
 
     def _copies(self, global_rows: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """For each masked copy that moves `global_rows`: the host's rows, the indices into them, and the cache's."""

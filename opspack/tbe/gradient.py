@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opspack.tbe import ops
+from opspack.tbe import cache, ops
 from opspack.tbe.layout import Layout
 from opspack.tbe.parts import Contents, Part
 from opspack.tbe.rules import NORM_RULES
@@ -52,6 +52,18 @@ class RowGradient(Tensor):
         if gradient := self._contents.merged():
             ops.add_gradient(dense, gradient, self._contents.spec)
         return dense.to(dtype or self.dtype)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        if value.shape != self.shape:
+            raise ValueError(f"data must have the gradient's shape {list(self.shape)}, got {list(value.shape)}")
+        lazy = _is_lazy(value) and value._contents.spec == self._contents.spec
+        contents = (list(value._contents.parts), None) if lazy else ([], value.to_dense().to(self.device, self.dtype))
+        self._contents.parts, self._contents.dense = contents
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.to_dense().__reduce_ex__(protocol)
@@ -94,6 +106,7 @@ def _run_dense(op: Any, args: Any, kwargs: Any) -> Any:
         contents = gradient._contents
         if contents.parts:
             _warn_dense(op)
+        cache.expect_writes(contents.spec)
         dense = gradient.to_dense()
         if any(gradient is other for other in aliased):
             contents.parts, contents.dense = [], dense
@@ -234,9 +247,8 @@ def _foreach_norm(tensors: list[Tensor], ord: Any = 2, dtype: Any = None) -> lis
 @_handles(aten._amp_foreach_non_finite_check_and_unscale_.default)
 def _unscale(tensors: list[Any], found_inf: Tensor, inv_scale: Tensor) -> None:
     for gradient in filter(_is_lazy, tensors):
-        for part in gradient._contents.parts:
-            if part.output_grad.numel():
-                found_inf.masked_fill_(~torch.stack(part.tensors()[0].aminmax()).isfinite().all(), 1)
+        # The summed gradient is what counts: a per-sample weight may be infinite, or a hot row's sum may overflow.
+        found_inf.masked_fill_(~_norm(gradient, torch.inf, dtype=torch.float32).isfinite(), 1)
         gradient.mul_(inv_scale)
     if dense := [t.to_dense() if isinstance(t, RowGradient) else t for t in tensors if not _is_lazy(t)]:
         torch._amp_foreach_non_finite_check_and_unscale_(dense, found_inf, inv_scale)

@@ -10,8 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from opspack.meta import tbe as meta
 from opspack.runtime.eager import unobserved
 from opspack.runtime.pages import prefer_huge
-from opspack.tbe import checkpoint, direct, ops, residence, variable_batch
-from opspack.tbe.cache import CacheStats, RowCache
+from opspack.tbe import cache, checkpoint, direct, ops, residence, variable_batch
 from opspack.tbe.conversion import describe_bags
 from opspack.tbe.gradient import Token
 from opspack.tbe.layout import FLOAT_NAMES, FLOATS, Layout, Table, make_spec
@@ -120,7 +119,7 @@ class TableBatchedEmbedding(nn.Module):
 
     def _lookup(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None) -> Tensor:
         weight = self.weight
-        trains = torch.is_grad_enabled() and weight.requires_grad and not _is_exporting()
+        trains = not _is_exporting() and torch.is_grad_enabled() and weight.requires_grad
         if trains and not torch.compiler.is_compiling() and IN_BACKWARD_HOOKS.data and weight in IN_BACKWARD_HOOKS:
             _refuse_ddp(weight)
         token = self._token if trains else None
@@ -143,15 +142,14 @@ class TableBatchedEmbedding(nn.Module):
         On a side stream it overlaps with the rest of the model. This module's own kernels wait for it.
         """
         meta.output_shape(self._layout, indices, offsets, None, self.weight.device)
-        if self._cache:
-            with self._cache.turn():
-                self._cache.admit(Lookups.of(indices, offsets, None), prefetching=True)
+        if rows := cache.find(self.weight):
+            rows.prefetch(Lookups.of(indices, offsets, None))
 
     def flush(self) -> None:
         """Waits until host memory has every update, of tables and optimizer state. The cache keeps its rows."""
-        if self._cache:
-            self._cache.follow_outside_writes()
-            self._cache.flush()
+        if rows := cache.find(self.weight):
+            rows.follow_outside_writes()
+            rows.flush()
         elif self._on_host:
             host_memory.wait_for(self.weight.device)
 
@@ -159,7 +157,8 @@ class TableBatchedEmbedding(nn.Module):
         """Counts so far: lookups whose row was cached as their forward began (`"hits"`) or was not (`"misses"`), and
         rows that were evicted (`"evictions"`). All are 0 without a cache. It waits for the device.
         """
-        return (self._cache.stats() if self._cache else CacheStats(0, 0, 0))._asdict()
+        rows = cache.find(self.weight)
+        return (rows.stats() if rows else cache.CacheStats(0, 0, 0))._asdict()
 
     @property
     def tables(self) -> checkpoint.Tables:
@@ -204,14 +203,16 @@ class TableBatchedEmbedding(nn.Module):
         # GradScaler refuses fp16 gradients. A RowGradient only carries the label, so this costs no memory.
         weight.grad_dtype = torch.float32 if weight.dtype == torch.float16 else weight.dtype
         self._token = Token(torch.empty(0, device=weight.device))
-        self._cache: RowCache | None = None  # Frees the old one first.
-        if self._cache_rows and not weight.is_meta:
-            self._cache = RowCache(self._layout, weight, self._cache_rows)
+        self._cache = cache.find(weight)  # Only held. A shallow copy shares it.
+        if self._cache_rows and not weight.is_meta and self._cache is None:
+            self._cache = cache.RowCache(self._layout, weight, self._cache_rows)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TableBatchedEmbedding":
         if self._on_host:
             # `fn` itself would put the tables in device memory, so it only shows where they are to be used.
-            like = fn(self.weight.new_empty(0))
+            like = fn(self.weight.new_empty(1))
+            if like.is_cpu and like.is_shared():
+                raise RuntimeError("tables with location='host' cannot be put in shared memory; use location='device'")
             if (like.dtype, like.device) == (self.weight.dtype, self.weight.device):
                 return self
             residence.release(self.weight)
@@ -273,13 +274,24 @@ class TableBatchedEmbedding(nn.Module):
             self._adopt_weight()
         flat = self._settled_weight()
         layout.clear_gaps(flat)
-        for name, values in found.tables.items():
-            layout.view(flat, layout.number(name)).copy_(values.detach())
+        copies = [(layout.view(flat, layout.number(name)), values.detach()) for name, values in found.tables.items()]
+        for target, values in [(target, _apart(values, flat, target)) for target, values in copies]:
+            target.copy_(values)
         notify_observers(self.weight, None)
 
 
+def _apart(values: Tensor, flat: Tensor, target: Tensor) -> Tensor:
+    """`values`, or a copy if it is another of the tables in `flat`, which loading may overwrite first."""
+    if type(values) is not Tensor or values.is_meta or values.data_ptr() == target.data_ptr():
+        return values
+    return values.clone() if 0 <= values.data_ptr() - flat.data_ptr() < flat.nbytes else values
+
+
 def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
+    """An exported program holds the weight and not its cache, so this also flushes caches when it is true."""
+    if exporting := torch.compiler.is_exporting():
+        cache.flush_all()
+    return exporting
 
 
 # Dynamo of torch 2.11 traces `is_exporting` as true in any compile, so it must call it instead. This is what

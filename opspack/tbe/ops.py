@@ -176,11 +176,17 @@ def setup_lookup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.dtype = weight.dtype
     # The tables are saved only if backward reads them, so that they may otherwise be updated before it runs.
     reads_tables = per_sample_weights is not None and per_sample_weights.requires_grad
-    ctx.save_for_backward(indices, offsets, per_sample_weights, weight if reads_tables else None)
+    # A saved-tensor hook may copy what is saved, and a copy of cached tables lacks their newest rows.
+    ctx.cached = (weight, weight._version) if reads_tables and cache.find(weight) else None
+    ctx.save_for_backward(indices, offsets, per_sample_weights, weight if reads_tables and not ctx.cached else None)
 
 
 def lookup_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     indices, offsets, per_sample_weights, weight = ctx.saved_tensors
+    if ctx.cached:
+        weight, version = ctx.cached
+        if weight._version != version:
+            raise RuntimeError("the tables changed between a lookup and its backward(); call step() after backward()")
     of_tables = of_weights = None
     if ctx.needs_input_grad[0]:
         of_tables = table_grad(grad, indices, offsets, per_sample_weights, ctx.token, ctx.spec, ctx.dtype)

@@ -58,7 +58,7 @@ def on_host(tensor: Tensor) -> Tensor:
     host = host_memory.host_view(tensor)
     if host.device != tensor.device:
         host_memory.wait_for(tensor.device)
-    return host
+    return host_memory.alias(host)
 
 
 def release(weight: Tensor) -> None:

@@ -127,6 +127,18 @@ def owns(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.data_ptr() in _mappings
 
 
+def alias(tensor: Tensor) -> Tensor:
+    """A whole tensor from `allocate` under a storage of its own, with the same version counter. Others are detached.
+
+    It is for handing out: `torch.multiprocessing` moves the storage that it is given, which would free the mapping.
+    """
+    result = tensor.detach()
+    if type(result) is Tensor and owns(result):
+        storage = torch.frombuffer(_mappings[result.data_ptr()], dtype=torch.uint8).untyped_storage()
+        result.data = tensor_on(storage, result.shape, result.dtype)
+    return result
+
+
 class _Export:
     """Offers page-locked memory to torch as an array on the GPU. The storage made from it keeps it alive."""
 

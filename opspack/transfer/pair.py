@@ -211,7 +211,7 @@ class HostDeviceBufferPair(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + _KEY] = self._newest() if keep_vars else self._newest().detach()
+        destination[prefix + _KEY] = self._newest() if keep_vars else host_memory.alias(self._newest())
 
     def _load_from_state_dict(
         self,

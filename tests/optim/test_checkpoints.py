@@ -130,6 +130,13 @@ def test_assign_on_meta():
     assert torch.equal(target.weight, source.weight)
 
 
+def test_own_tables_under_swapped_names():
+    module = TableBatchedEmbedding([Table("a", 5, 4), Table("b", 5, 4)])
+    state, before = module.state_dict(), module.weight.detach().clone()
+    module.load_state_dict(dict(zip(state, reversed(state.values()), strict=True)))
+    assert torch.equal(module.weight, before.roll(20))
+
+
 def test_some_tables():
     module = TableBatchedEmbedding(TABLES)
     result = module.load_state_dict({"tables.item.weight": torch.ones(9, 8), "other": torch.ones(1)}, strict=False)

@@ -272,3 +272,29 @@ def test_a_tensor_rate_may_change_in_place(device):
         loss(model, *batch).backward()
         stepper.step()
     twin.check()
+
+
+def test_loss_scaling_sees_the_summed_gradient(device):
+    module, optimizer, twin = start(device)
+    indices, offsets = torch.zeros(4, dtype=torch.int64, device=device), torch.tensor([0, 4, 4], device=device)
+    for scale, weight in (1.0, torch.inf), (2.0**127, 1.0):
+        scaler = torch.amp.GradScaler(device, init_scale=scale)
+        scaler.scale(module(indices, offsets, torch.full((4,), weight, device=device)).sum()).backward()
+        scaler.step(optimizer)
+        optimizer.zero_grad()
+    twin.check(optimizer)
+
+
+def test_assignments_by_hand_take_effect(device):
+    module, optimizer, twin = start(device)
+    batch = plain.draw(ROWS, 8, 5, device)
+    optimizer.param_groups[0] = {**optimizer.param_groups[0], "lr": 0.3}
+    twin.options["lr"] = 0.3
+    for table, state in enumerate(twin.states):
+        optimizer.state[module.weight][f"tables.t{table}.sum"] = state["sum"].fill_(2)[:, 0]
+    loss(module, *batch).backward()
+    module.weight.grad.data = module.weight.grad.data * 0.5
+    (loss(twin, *batch) * 0.5).backward()
+    optimizer.step()
+    twin.step()
+    twin.check(optimizer)

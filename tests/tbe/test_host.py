@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import pickle
 
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 import opspack
 from opspack import Table, TableBatchedEmbedding
 from opspack.runtime import dispatch
+from opspack.transfer import rows
 from tests import emulator
 from tests.tbe import plain
 
@@ -42,7 +44,7 @@ def pair(shapes, device, cache_rows, **options):
 
 
 def batches(shapes, device, count, size=4):
-    return [plain.draw([rows for rows, _ in shapes], size, 4, device) for _ in range(count)]
+    return [plain.draw([count for count, _ in shapes], size, 4, device) for _ in range(count)]
 
 
 def assert_same(first, second):
@@ -125,7 +127,8 @@ def test_per_sample_weights_see_cached_rows(backend):
     for run in runs:
         run.step((indices, offsets))
         weights = torch.ones(len(indices), device=backend, requires_grad=True)
-        run.step((indices, offsets, weights))
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            run.step((indices, offsets, weights))
         grads.append(weights.grad)
     assert_same(*grads)
 
@@ -200,11 +203,73 @@ def test_from_embedding_bags(device):
 
 
 @pytest.mark.filterwarnings("ignore:.*into a dense tensor")
-def test_stock_optimizer_leaves_no_stale_rows(device):
+@pytest.mark.parametrize("fused", [False, True])
+def test_stock_optimizer_leaves_no_stale_rows(device, fused):
     runs = pair(EVEN, device, 1000)
     for run in runs:
-        run.optimizer = torch.optim.SGD(run.module.parameters(), lr=0.1, foreach=False)
+        run.module.float()
+        run.optimizer = torch.optim.SGD(run.module.parameters(), lr=0.1, fused=fused)
     train_both(*runs, batches(EVEN, device, 4))
+
+
+def trained_pair(device):
+    runs = pair(EVEN, device, 25)
+    train_both(*runs, batches(EVEN, device, 4))
+    return runs
+
+
+@pytest.mark.parametrize("copies_made", range(6))
+def test_an_interrupted_lookup_loses_nothing(device, copies_made, monkeypatch):
+    resident, host = trained_pair(device)
+    calls, copy_rows = iter(range(copies_made + 1)), rows.copy_rows
+
+    def interrupted(*arguments, **options):
+        if next(calls, None) == copies_made:
+            raise KeyboardInterrupt
+        copy_rows(*arguments, **options)
+
+    monkeypatch.setattr(rows, "copy_rows", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        host.module(*batches(EVEN, device, 1)[0])
+    train_both(resident, host, batches(EVEN, device, 2))
+    assert_same(host.state(), resident.state())
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_holds_cached_updates(strict):
+    (resident, host), (batch,), file = trained_pair("cpu"), batches(EVEN, "cpu", 1), io.BytesIO()
+    torch.export.save(torch.export.export(host.module, batch, strict=strict), file)
+    file.seek(0)
+    assert_same(torch.export.load(file).module()(*batch), resident.module(*batch))
+
+
+def test_copy_that_reaches_the_optimizer_first(device):
+    resident, host = trained_pair(device)
+    assert_same(copy.deepcopy((host.optimizer, host.module))[1].state_dict(), resident.module.state_dict())
+
+
+def test_a_shallow_copy_shares_the_cache(device):
+    resident, host = trained_pair(device)
+    host.call = copy.copy(host.module)
+    train_both(resident, host, batches(EVEN, device, 2))
+    assert host.call.cache_stats() == host.module.cache_stats()
+    assert_same(copy.deepcopy(host.module).state_dict(), resident.module.state_dict())
+
+
+def test_sharing_a_state_dict_leaves_the_tables_in_place(device):
+    resident, host = trained_pair(device)
+    address = host.module.weight.data_ptr()
+    for tensor in host.module.state_dict().values():
+        tensor.share_memory_()
+    gc.collect()
+    assert host.module.weight.data_ptr() == address
+    train_both(resident, host, batches(EVEN, device, 2))
+    assert_same(host.state(), resident.state())
+
+
+def test_share_memory_is_refused():
+    with pytest.raises(RuntimeError, match="cannot be put in shared memory"):
+        Run(EVEN, "cpu", location="host").module.share_memory()
 
 
 def test_a_write_under_newer_rows_warns(device):
@@ -280,6 +345,9 @@ def test_step_in_a_cuda_graph():
         output = host.step((indices, offsets))
     for batch in some:
         indices.copy_(batch[0])
+        host.module.prefetch(*some[0])
         graph.replay()
         assert_same(output, resident.step(batch))
     assert_same(host.state(), resident.state())
+    with pytest.raises(RuntimeError, match="make the optimizer before the capture"):
+        opspack.optim.Adam(host.module.parameters())

@@ -325,3 +325,10 @@ def test_export(device):
     args = (torch.tensor([2], device=device), torch.randn(1, 3, device=device))
     exported = torch.export.export(copy.deepcopy(model), args).module()
     assert torch.equal(exported(*args), model(*args))
+
+
+def test_sharing_the_state_dict_leaves_host_in_place(device):
+    pair = HostDeviceBufferPair((4, 3), fill=2, device=device)
+    address = pair.host.data_ptr()
+    assert (pair.state_dict()["contents"].share_memory_() == 2).all()
+    assert pair.host.data_ptr() == address

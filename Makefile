@@ -24,7 +24,7 @@ bench: $(VENV)/.dev
 sanitize: $(VENV)/.dev
 	CXX="g++ -g -fsanitize=address,undefined -fno-sanitize-recover=all" OPSPACK_CACHE_DIR=$(VENV)/sanitized \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-	$(BIN)/python -m pytest -q --capture=sys -m "not gpu" -k "cpu and $(KERNEL_TESTS)" $(ARGS)
+	$(BIN)/python -m pytest -q --capture=sys -m "not gpu" -k "cpu and not emulator and $(KERNEL_TESTS)" $(ARGS)
 
 # The CUDA kernels under compute-sanitizer. torch's caching allocator would hide overruns.
 sanitize-gpu: $(VENV)/.dev

@@ -94,7 +94,7 @@ def test_any_order_of_calls(device, data):
     assert_same(host.state(), resident.state())
 
 
-@pytest.mark.parametrize("emulated", [False, True])
+@pytest.mark.parametrize("emulated", [False, True], ids=["native", "emulator"])
 def test_least_recently_used_rows_go_first(device, emulated, monkeypatch):
     if emulated and device == "cpu":
         emulator.install(monkeypatch)

@@ -4,11 +4,23 @@
 
 INLINE float as_header(float x) { return widen_half(narrow_half(x - Floats{}))[0]; }
 
+INLINE Floats clamp(Floats x, Floats low, Floats high) {
+#if defined(__AVX512F__)
+  return _mm512_min_ps(_mm512_max_ps(x, low), high);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(_mm256_max_ps(x, low), high);
+#else
+  const Floats raised = x > low ? x : low;
+  return raised < high ? raised : high;
+#endif
+}
+
 #include "quantized/codec.h"
 
 namespace {
 
 constexpr int kVectorBytes = kLanes * BITS / 8;
+constexpr i64 kBytesAhead = 2048;  // Rows are read in bursts, which the hardware's prefetcher follows poorly.
 
 template <class Body>
 INLINE void for_each_row(const CodecArgs& a, int threads, Body body) {
@@ -26,6 +38,7 @@ INLINE Scaling scaling_of(const VALUE* values, i64 dim) {
   Ints low = Ints{} + 0x7fffffff, high = ~low;
   const auto include = [&](Ints keys) { low = keys < low ? keys : low, high = keys > high ? keys : high; };
   i64 column = 0;
+#pragma GCC unroll 4
   for (; column + kLanes <= dim; column += kLanes) include(sort_key(Ints(load(values + column))));
   if (column < dim || dim == 0) {
     const Ints keys = sort_key(Ints(load(values + column, dim - column)));
@@ -45,11 +58,13 @@ INLINE Scaling scaling_of(const VALUE* values, i64 dim) {
 
 CPU_KERNEL(quantize_rows, CodecArgs) {
   for_each_row(a, threads, [](const VALUE* values, u8* codes, u8* header, i64 dim) {
+    prefetch(reinterpret_cast<const void*>(u64(values) + kBytesAhead), lesser<i64>(dim * sizeof(VALUE), kBytesAhead));
     const Scaling scaling = scaling_of(values, dim);
     HEADER pair[kLanes];
     store(pair, Floats{scaling.scale, scaling.bias});
     std::memcpy(header, pair, 2 * sizeof(HEADER));
     i64 column = 0;
+#pragma GCC unroll 4
     for (; column + kLanes <= dim; column += kLanes, codes += kVectorBytes) {
       store_codes<BITS>(codes, Words(scaling.encode(load(values + column))) & kTopCode);
     }
@@ -85,6 +100,7 @@ CPU_KERNEL(dequantize_rows, CodecArgs) {
     };
     constexpr int kReach = greater(kLanes, 32 / BITS);  // The codes that one load touches.
     i64 column = 0;
+#pragma GCC unroll 4
     for (; column + kReach <= dim; column += kLanes, codes += kVectorBytes) store(values + column, decode(codes));
     for (; column < dim; column += kLanes, codes += kVectorBytes) {
       const int lanes = lesser<i64>(kLanes, dim - column);

@@ -4,6 +4,11 @@
 
 INLINE float as_header(float x) { return to_float(from_float<Half>(x)); }
 
+INLINE float clamp(float x, float low, float high) {
+  const float raised = x > low ? x : low;
+  return raised < high ? raised : high;
+}
+
 #include "quantized/codec.h"
 
 constexpr int kQuad = 4, kQuadBytes = kQuad * BITS / 8;

@@ -1,6 +1,6 @@
 // Row-wise quantization: what the CPU and CUDA kernels share, so that they give the same bytes.
 // Macros: VALUE, the type of the floats; BITS in a code; HEADER, the type of scale and bias (float or Half).
-// The including file defines `float as_header(float)`, which rounds to HEADER.
+// The including file defines `as_header(x)`, which rounds to HEADER, and `clamp(x, low, high)`, which is `low` for NaN.
 #pragma once
 
 #include "common/base.h"
@@ -45,8 +45,6 @@ struct Scaling {
   // A float whose lowest bits are the code of x. F is float or a vector of them.
   template <class F>
   INLINE F encode(F x) const {
-    const F exact = (x - bias) * inverse, zero = {}, top = zero + float(kTopCode);
-    const F raised = exact > zero ? exact : zero;  // Also for NaN.
-    return (raised < top ? raised : top) + 0x1p23f;
+    return clamp((x - bias) * inverse, F{}, F{} + float(kTopCode)) + 0x1p23f;
   }
 };

@@ -36,28 +36,22 @@ INLINE Floats load_codes(const u8* address) {
 // Writes kLanes codes, which is kLanes * Bits / 8 bytes.
 template <int Bits>
 INLINE void store_codes(u8* address, Words codes) {
-  u64 bytes[2] = {};
+#if defined(__AVX2__)
 #if defined(__AVX512F__)
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(bytes), _mm512_cvtepi32_epi8(__m512i(codes)));
-#elif defined(__AVX2__)
-  const __m256i all = __m256i(codes);
-  const __m128i pairs = _mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
-  bytes[0] = _mm_cvtsi128_si64(_mm_packus_epi16(pairs, pairs));
+  __m128i packed = _mm512_cvtepi32_epi8(__m512i(codes));
 #else
-  for (int i = 0; i < kLanes; ++i) bytes[0] |= u64(codes[i]) << 8 * i;
+  const __m256i all = __m256i(codes);
+  __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+  packed = _mm_packus_epi16(packed, packed);
 #endif
 #pragma GCC unroll 2
-  for (int i = 0; i < kLanes; i += 8) {
-    u64 x = bytes[i / 8];
-    if constexpr (Bits == 4) {
-      x = (x | x >> 4) & 0x00ff00ff00ff00ffull;
-      x = (x | x >> 8) & 0x0000ffff0000ffffull;
-      x |= x >> 16;
-    } else if constexpr (Bits == 2) {
-      x = (x | x >> 6) & 0x000f000f000f000full;
-      x = (x | x >> 12) & 0x000000ff000000ffull;
-      x |= x >> 24;
-    }
-    std::memcpy(address + i * Bits / 8, &x, lesser(kLanes, 8) * Bits / 8);
+  for (int held = Bits; held < 8; held *= 2) {  // Each round joins neighbouring bytes.
+    packed = _mm_maddubs_epi16(packed, _mm_set1_epi16(1 | 256 << held));
+    packed = _mm_packus_epi16(packed, packed);
   }
+#else
+  u32 packed = 0;
+  for (int i = 0; i < kLanes; ++i) packed |= codes[i] << Bits * i;
+#endif
+  std::memcpy(address, &packed, kLanes * Bits / 8);
 }

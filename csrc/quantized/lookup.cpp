@@ -73,6 +73,7 @@ struct Task {
     constexpr int kBytes = greater(4, N * Block::kVectorBytes) + (is_integer(Format) ? kHeaderBytes : 0);
     const i64 skip = i64(column) * Block::kBits / 8;
     Floats earlier[N];  // What the runs before this one add up to.
+    if (bag.size() > kRowsApart) std::memset(earlier, 0, sizeof earlier);
     for (u32 begin = bag.begin;; begin += kRowsApart) {
       const u32 end = lesser(bag.end, begin + kRowsApart);
       Block sum;
@@ -87,16 +88,17 @@ struct Task {
           bad = true;
         }
       }
-      const auto write = [&](auto total) __attribute__((always_inline)) {
-        const int tail = lesser(kLanes, feature.dim - column - (N - 1) * kLanes);
-        const float factor = pooling_factor(bag.size());
+      if (POOLED && bag.size() > kRowsApart) {
 #pragma GCC unroll 16
-        for (int i = 0; i < N; ++i) store(output + column + i * kLanes, total(i) * factor, i < N - 1 ? kLanes : tail);
-      };
-      if (!POOLED || bag.size() <= kRowsApart) return write([&](int i) { return sum.total(i); });
+        for (int i = 0; i < N; ++i) sum.terms[i] = earlier[i] += sum.total(i);
+        sum.headers = Floats{};
+        if (end < bag.end) continue;
+      }
+      const int tail = lesser(kLanes, feature.dim - column - (N - 1) * kLanes);
+      const float factor = pooling_factor(bag.size());
 #pragma GCC unroll 16
-      for (int i = 0; i < N; ++i) earlier[i] = begin == bag.begin ? sum.total(i) : earlier[i] + sum.total(i);
-      if (end == bag.end) return write([&](int i) { return earlier[i]; });
+      for (int i = 0; i < N; ++i) store(output + column + i * kLanes, sum.total(i) * factor, i < N - 1 ? kLanes : tail);
+      return;
     }
   }
 

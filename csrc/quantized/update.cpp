@@ -7,7 +7,7 @@
 namespace {
 
 constexpr i64 kTaskBytes = 64 << 10;  // Less is not worth a thread.
-constexpr i64 kCheckedInTask = 4096;
+constexpr i64 kCheckedInTask = 16384;
 constexpr i64 kPrefetchBytes = 256;  // Of a row. The hardware follows on from there.
 constexpr int kBatch = 1024, kAhead = 16;
 

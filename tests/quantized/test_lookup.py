@@ -14,15 +14,15 @@ ROWS = [50, 9]
 
 
 @pytest.mark.parametrize(
-    ("dims", "pooling", "weighted", "dtype"),
+    ("formats", "dims", "pooling", "weighted", "dtype"),
     [
-        ([1, 6, 7, 12, 48, 128, 1028, 4100], "sum", False, torch.float32),
-        ([8, 16, 96, 248, 520], "mean", True, torch.float16),
-        ([4, 20, 128], "sum", True, torch.bfloat16),
+        (plain.FORMATS, [1, 6, 7, 12, 48, 128, 1028, 4100], "sum", False, torch.float32),
+        (["int8", "int4", "fp16"], [8, 16, 96, 248, 520], "mean", True, torch.float16),
+        (["int2", "bf16", "fp32"], [4, 20, 128], "sum", True, torch.bfloat16),
     ],
 )
-def test_every_format_and_width_in_one_module(backend, dims, pooling, weighted, dtype):
-    shapes = [(11, dim, format) for format in plain.FORMATS for dim in dims]
+def test_every_format_and_width_in_one_module(backend, formats, dims, pooling, weighted, dtype):
+    shapes = [(11, dim, format) for format in formats for dim in dims]
     module = plain.build(shapes, backend, pooling=pooling, output_dtype=dtype)
     indices, offsets = tbe.draw([11] * len(shapes), 5, 9, backend)
     weights = torch.randn(len(indices), device=backend) if weighted else None

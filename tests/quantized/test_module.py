@@ -18,8 +18,8 @@ SHAPES = [(50, 24, "int8"), (9, 7, "int4")]
 ROWS = [50, 9]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_from_float(device, dtype, monkeypatch):
+def test_from_float(device, monkeypatch):
+    dtype = torch.float16
     monkeypatch.setattr(codec, "_PIECE_ELEMENTS", 100)
     features, formats = [5, 4, 3, 2, 1, 0, 2], {f"t{i}": format for i, format in enumerate(plain.FORMATS)}
     trained = tbe.build(

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.types import Number
 
 from opspack.jagged import problems
@@ -24,6 +25,9 @@ from opspack.jagged.operators import operator
 from opspack.meta import jagged as meta
 
 Levels = Tensor | Sequence[Tensor]
+
+_LARGE_BYTES = 32 << 20
+"""From this size, page faults are most of the cost of padding on the CPU. Only our kernel asks for huge pages."""
 
 
 def _limits(offsets: Sequence[Tensor], rows: int, bound: str) -> list[tuple[Tensor, int, str, str]]:
@@ -91,7 +95,10 @@ def _fused_pad(
     factor: Tensor | None,
     addend: Tensor | None,
 ) -> Tensor | None:
-    if is_empty(values, meta.pad(values, offsets, max_lengths, padding, factor, addend), *(o[1:] for o in offsets)):
+    out = meta.pad(values, offsets, max_lengths, padding, factor, addend)
+    if is_empty(values, out, *(level[1:] for level in offsets)):
+        return None
+    if out.is_cpu and statically_known_true(out.numel() * out.element_size() >= _LARGE_BYTES):
         return None
     safe = [checked_offsets(*level) for level in _limits(offsets, values.shape[0], problems.VALUES)]
     sources = maps.padded_sources(safe, max_lengths)

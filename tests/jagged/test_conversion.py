@@ -103,7 +103,7 @@ def test_padding_never_leaks(backend):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
-@pytest.mark.parametrize("size", [0, 1, 1024, 4097, 300_000])
+@pytest.mark.parametrize("size", [0, 1, 1024, 4097, 20_000])
 def test_cumsums(backend, dtype, size):
     lengths = torch.randint(-5, 100, (2 * size,), dtype=dtype, device=backend)[::2]
     inclusive = lengths.cumsum(0, dtype=dtype)

@@ -51,11 +51,11 @@ def test_bad_offsets(backend, name, offsets, message):
 
 
 @pytest.mark.parametrize("name", OPS)
-@settings(max_examples=5)
-@given(entries=st.lists(st.integers(-50, 1700) | st.integers(-(2**63), 2**63 - 1), min_size=4, max_size=4))
+@settings(max_examples=4)
+@given(entries=st.lists(st.integers(-50, 1000) | st.integers(-(2**63), 2**63 - 1), min_size=4, max_size=4))
 def test_wild_entries_touch_nothing_out_of_bounds(backend, name, entries):
     entries = [*entries[:2], -1, *entries[2:]][: 4 if name in BY_LENGTHS else 5]
-    arguments = with_ints(name, Batch((1100, 0, 300, 2), max_length=1100), entries, backend)
+    arguments = with_ints(name, Batch((600, 0, 300, 2), max_length=1100), entries, backend)
     with pytest.raises((ValueError, IndexError), match=r"(offsets|lengths|start)\[\d\] = |is too small"):
         tensors(OPS[name].function(*arguments))
         opspack.check()

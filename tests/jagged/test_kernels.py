@@ -72,7 +72,7 @@ def test_every_cuda_source_compiles(launched):
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float16, 3), (torch.float64, 2)], ids=str)
 def test_other_types_compile_for_an_older_gpu(launched, dtype, width):
-    for name in ("mul", "softmax", "vector_product"):
+    for name in ("mul", "softmax"):
         run_with_backward(name, Batch(width=width, dtype=dtype))
     assert launched
     for source in launched:

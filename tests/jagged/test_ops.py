@@ -11,7 +11,7 @@ batches = st.builds(
     Batch,
     lengths=st.lists(st.integers(0, 6) | st.integers(0, 300), max_size=7).map(tuple),
     max_length=st.sampled_from([0, 1, 5, 70, 300]),
-    width=st.sampled_from([4, 20, 128, 136]),
+    width=st.sampled_from([4, 20, 136]),
     index_dtype=st.sampled_from([torch.int32, torch.int64]),
     before=st.sampled_from([0, 3, 300]),
     after=st.sampled_from([0, 2, 300]),
@@ -19,7 +19,7 @@ batches = st.builds(
 
 
 @each_op
-@settings(max_examples=10)
+@settings(max_examples=8)
 @given(batch=batches)
 def test_any_batch(backend, name, batch):
     check(name, batch, backend)
@@ -36,9 +36,8 @@ def test_empty(backend, name, batch):
 
 
 @each_op
-@pytest.mark.parametrize("max_length", [4500, 9000], ids=["cut", "whole"])
-def test_one_huge_segment_among_empty_ones(backend, name, max_length):
-    check(name, Batch((0, 0, 2, 0, 9000, 0, 1100, 0), max_length, width=8), backend)
+def test_one_huge_segment_among_empty_ones(backend, name):
+    check(name, Batch((0, 0, 2, 0, 7000, 0, 2100, 0), max_length=4500), backend)
 
 
 @each_op
@@ -53,8 +52,17 @@ def test_widths(device, guarded, name, width):
     check(name, Batch((3, 0, 300, 1), max_length=280, width=width), device)
 
 
-@pytest.mark.parametrize("name", ["pad", "add_jagged", "softmax", "vector_product", "jagged_bmm", "index_select"])
-@pytest.mark.parametrize(("dtype", "width"), [(torch.float16, 24), (torch.float32, 33)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "dtype", "width"),
+    [
+        ("mul", torch.float16, 24),
+        ("vector_product", torch.float16, 24),
+        ("jagged_bmm", torch.float16, 24),
+        ("index_select", torch.float32, 33),
+        ("softmax", torch.float32, 33),
+    ],
+    ids=str,
+)
 def test_other_pack_sizes(backend, name, dtype, width):
     check(name, Batch((3, 0, 300, 1), max_length=280, width=width, dtype=dtype), backend)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from opspack.jagged.kernels import segments
 from opspack.jagged.kernels.offsets import Offsets
 from opspack.jagged.kernels.pieces import SHORT, THREADS, Cut, Lanes, ceil_log2, computed, mean_length
-from opspack.runtime import cpu, cuda, faults
+from opspack.runtime import cpu, cuda, faults, pages
 from opspack.runtime.dispatch import Backends, address
 from opspack.runtime.sources import CompilerMissingError
 
@@ -115,7 +115,7 @@ def _jagged_cuda(out: Tensor, x: Tensor, y: Tensor, offsets: Offsets, max_length
 
 def _dense_cpu(out: Tensor, x: Tensor, offsets: Offsets, y: Tensor, max_length: int) -> None:
     kernel = cpu.kernel("jagged/products.cpp", "multiply_dense", DTYPE=out.dtype)
-    pointers = (out.data_ptr(), x.data_ptr(), y.data_ptr(), 0, 0)
+    pointers = (pages.prefer_huge(out).data_ptr(), x.data_ptr(), y.data_ptr(), 0, 0)
     cut = Cut.of(offsets, max_length, 10, True)
     kernel(*pointers, *y.shape[1:], not y.is_contiguous(), faults.slot(out.device), *cut.fields())
 
@@ -124,7 +124,8 @@ def _jagged_cpu(out: Tensor, x: Tensor, y: Tensor, offsets: Offsets, max_length:
     kernel = cpu.kernel("jagged/products.cpp", "multiply_jagged", DTYPE=out.dtype)
     cut = Cut.of(offsets, max_length, 10, False)
     partials, owners = cut.partials(out, x.shape[1] * y.shape[1]), cut.owners(out)
-    kernel(*map(address, (out, x, y, partials, owners)), *out.shape[1:], 0, faults.slot(out.device), *cut.fields())
+    pointers = map(address, (pages.prefer_huge(out), x, y, partials, owners))
+    kernel(*pointers, *out.shape[1:], 0, faults.slot(out.device), *cut.fields())
 
 
 def _live_slices(offsets: Offsets, max_length: int) -> list[slice]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opspack.jagged import problems
 from opspack.jagged.fusion import is_empty
@@ -48,9 +49,11 @@ def locate(offsets: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def take(values: Tensor, rows: Tensor, missing: int = 0) -> Tensor:
-    """`values[rows]`, with `missing` where a row is -1. Inductor makes this a masked load."""
+    """`values[rows]`, with `missing` where a row is -1, in ops that Inductor fuses."""
     if is_empty(values):
         return values.new_full((*rows.shape, *values.shape[1:]), missing)
     found = (rows >= 0)[(..., *[None] * (values.dim() - 1))]
+    if values.is_cpu and statically_known_true(values.shape[0] > 0):  # Inductor's masked loads are slow there.
+        return torch.ops.aten._unsafe_index(values, [rows.clamp(min=0)]).masked_fill(~found, missing)
     result: Tensor = torch.ops.aten._unsafe_masked_index(values, found, [rows], missing)
     return result

@@ -11,7 +11,7 @@ from torch.types import Number
 
 from opspack.jagged.kernels import maps
 from opspack.jagged.kernels.offsets import Offsets, ints_fields, take
-from opspack.runtime import cpu, cuda, faults
+from opspack.runtime import cpu, cuda, faults, pages
 from opspack.runtime.dispatch import Backends, address
 
 _THREADS = 256
@@ -98,7 +98,7 @@ def _move_cuda(out: Tensor, rows: int, mapping: maps.Map | maps.Unpick, operands
 def _move_cpu(out: Tensor, rows: int, mapping: maps.Map | maps.Unpick, operands: Operands) -> None:
     dtype, defines = _defines(out, mapping, operands)
     kernel = cpu.kernel("jagged/rows.cpp", "move_rows", DTYPE=dtype, COMPUTES=dtype != torch.uint8, **defines)
-    pointers = [out.data_ptr(), *map(address, operands[:4])]
+    pointers = [pages.prefer_huge(out).data_ptr(), *map(address, operands[:4])]
     width = out.nbytes // rows // dtype.itemsize if rows else 0
     fill = _fill_words(out.dtype, operands.fill, repr(operands.fill))
     kernel(*pointers, rows, width, _TASK_BYTES // dtype.itemsize, *fill, faults.slot(out.device), *mapping.fields())

@@ -85,15 +85,16 @@ def _plan(
     picks: Tensor | None,
     starts: Tensor | None,
     longest: int,
+    code: int = problems.SELECTION,
 ) -> None:
     segments, selected = lengths.shape[0], plan[2].shape[0]
     choice = (plan[2].data_ptr(), *ints_fields(picks), *ints_fields(starts), longest)
     fields = (plan[0].data_ptr(), plan[1].data_ptr(), lengths.data_ptr(), segments, selected, rows, *choice)
-    run(_Job("BySegment", lengths, lengths.dtype, 2, max(segments, selected), problems.SELECTION, fields))
+    run(_Job("BySegment", lengths, lengths.dtype, 2, max(segments, selected), code, fields))
 
 
-def _checked_lengths(lengths: Tensor, rows: int) -> Tensor:
-    lengths, code = lengths.long(), problems.SELECTION
+def _checked_lengths(lengths: Tensor, rows: int, code: int) -> Tensor:
+    lengths = lengths.long()
     problems.report_first(code + problems.NEGATIVE_LENGTH, lengths < 0, lengths)
     problems.report_first(code + problems.TOO_MANY_ROWS, lengths.clamp(max=rows + 1).cumsum(0) > rows, lengths)
     return lengths
@@ -104,10 +105,15 @@ def _offsets(lengths: Tensor) -> Tensor:
 
 
 def _plan_reference(
-    plan: Plan, lengths: Tensor, rows: int, picks: Tensor | None, starts: Tensor | None, longest: int
+    plan: Plan,
+    lengths: Tensor,
+    rows: int,
+    picks: Tensor | None,
+    starts: Tensor | None,
+    longest: int,
+    code: int = problems.SELECTION,
 ) -> None:
-    lengths, code = _checked_lengths(lengths, rows), problems.SELECTION
-    selected = lengths
+    selected = lengths = _checked_lengths(lengths, rows, code)
     if picks is not None:
         problems.report_first(code + problems.BAD_PICK, (picks < 0) | (picks.long() >= len(lengths)), picks)
         selected = lengths[picks]
@@ -120,7 +126,7 @@ def _plan_reference(
 
 
 plan_selection = Backends(partial(_plan, _run_cuda), partial(_plan, _run_cpu), _plan_reference)
-"""`plan_selection(device, plan, lengths, rows, picks, starts, longest)`"""
+"""`plan_selection(device, plan, lengths, rows, picks, starts, longest, code)`. Another `code` rewords the faults."""
 
 
 def _rank(run: Callable[[_Job], None], offsets: Tensor, words: Tensor, lengths: Tensor, mask: Tensor) -> None:
@@ -131,7 +137,7 @@ def _rank(run: Callable[[_Job], None], offsets: Tensor, words: Tensor, lengths: 
 
 
 def _rank_reference(offsets: Tensor, words: Tensor, lengths: Tensor, mask: Tensor) -> None:
-    offsets.copy_(_offsets(_checked_lengths(lengths, len(mask))))
+    offsets.copy_(_offsets(_checked_lengths(lengths, len(mask), problems.SELECTION)))
     bits = torch.nn.functional.pad(mask.long(), (0, 32 * words.shape[1] - len(mask))).view(-1, 32)
     words[0], words[1] = _offsets(bits[:-1].sum(1)), (bits << torch.arange(32, device=mask.device)).sum(1)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opspack.jagged.kernels.offsets import ENDLESS, Offsets
 from opspack.jagged.kernels.pieces import BLOCK_SHIFT, SHORT, THREADS, Cut, Lanes, computed, live_rows, mean_length
-from opspack.runtime import cpu, cuda, faults
+from opspack.runtime import cpu, cuda, faults, pages
 from opspack.runtime.dispatch import Backends, address
 
 _FAN_IN = 64
@@ -119,6 +119,7 @@ def _run_cuda(out: Tensor, task: Task) -> None:
 
 def _run_cpu(out: Tensor, task: Task) -> None:
     traits, width = _OPS[task.op], task.head_width()
+    pages.prefer_huge(out)
     if task.op == "Dots":  # It shares the build of its forward.
         kernel = cpu.kernel("jagged/segments.cpp", "dot_rows", OP="Sum", DTYPE=out.dtype, WEIGHTED=True)
         out.zero_()

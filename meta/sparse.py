@@ -72,6 +72,16 @@ def expand_permute(permute: Tensor, input_offset: Tensor, output_offset: Tensor,
     return input_offset.new_empty(output_size)
 
 
+def count_sums(values: Tensor, csr_seg: Tensor, batch_size: int) -> int:
+    require(batch_size >= 1, lambda: f"batch_size is {batch_size}; it must be 1 or more")
+    return check_offsets("csr_seg", csr_seg, values)
+
+
+def sum_integers(values: Tensor, csr_seg: Tensor, batch_size: int) -> Tensor:
+    check_ints("values", values, values)
+    return values.new_empty(count_sums(values, csr_seg, batch_size))
+
+
 def bucketize(
     lengths: Tensor,
     indices: Tensor,

@@ -59,6 +59,7 @@ QuantizedTableBatchedEmbedding.tables
 QuantizedTableBatchedEmbedding.update_packed_rows(name, rows, packed)
 QuantizedTableBatchedEmbedding.update_rows(name, rows, values)
 RowGradient
+RowGradient.data
 RowGradient.to_dense(dtype=None, *, masked_grad=None)
 RowTracker(module)
 RowTracker.take(formats=None)
@@ -171,6 +172,7 @@ opspack::sparse_expand_permute(Tensor permute, Tensor input_offset, Tensor outpu
 opspack::sparse_invert_permute(Tensor permute) -> Tensor
 opspack::sparse_plan_permute(Tensor permute, Tensor lengths, SymInt rows, str name) -> (Tensor, Tensor, Tensor)
 opspack::sparse_regroup(Tensor[] inputs, str plan, bool transposed) -> Tensor[]
+opspack::sparse_sum_integers(Tensor values, Tensor csr_seg, SymInt batch_size) -> Tensor
 opspack::sparse_unique_indices(Tensor table_offsets, Tensor offsets, Tensor indices) -> (Tensor, Tensor, Tensor, Tensor)
 opspack::sync_buffer_(Tensor(a0!) dst, Tensor src, Tensor? rows, bool non_blocking) -> ()
 opspack::tbe_lookup(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, Tensor? token, str spec, str output_dtype) -> Tensor

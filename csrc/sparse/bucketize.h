@@ -18,6 +18,9 @@ using ID = i64;
 using Unsigned = u64;
 #endif
 
+// Most ids fit 32 bits, where division takes a fraction of the time.
+INLINE Unsigned divide(Unsigned x, Unsigned y) { return u64(x | y) >> 32 ? x / y : u32(x) / u32(y); }
+
 struct Route {
   u32 rank;
   ID id;
@@ -76,9 +79,9 @@ struct Args {
   }
 
   INLINE Route in_blocks(const Rule& rule, Unsigned id) const {
-    const Unsigned block = rule.block_size ? id / rule.block_size : rule.blocks;
+    const Unsigned block = rule.block_size ? divide(id, rule.block_size) : rule.blocks;
     const bool inside = block < rule.blocks;
-    const Unsigned turn = inside ? 0 : id / rule.blocks;
+    const Unsigned turn = inside ? 0 : divide(id, rule.blocks);
     const u32 own_block = inside ? block : id - turn * rule.blocks;
     const u32 rank = rule.blocks_per_rank == 1 ? own_block : own_block / u32(rule.blocks_per_rank);
     return {rank, ID(inside ? id - rank * rule.blocks_per_rank * rule.block_size : turn)};

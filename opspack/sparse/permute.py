@@ -6,7 +6,6 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from opspack.jagged.arguments import last_offset
 from opspack.jagged.cumsum import checked_offsets
-from opspack.jagged.kernels import maps, rows
 from opspack.jagged.kernels.offsets import ENDLESS, Offsets
 from opspack.jagged.operators import operator
 from opspack.jagged.problems import VALUES
@@ -17,6 +16,7 @@ from opspack.sparse import problems
 from opspack.sparse.bounds import checked
 from opspack.sparse.kernels import indices as index_kernels
 from opspack.sparse.kernels import keys
+from opspack.sparse.kernels.segments import expand_segments
 
 Permuted = tuple[Tensor, Tensor, Tensor | None]
 
@@ -40,15 +40,10 @@ def _invert(permute: Tensor) -> Tensor:
 @operator("sparse_expand_permute", meta.expand_permute)
 def _expand(permute: Tensor, input_offset: Tensor, output_offset: Tensor, output_size: int) -> Tensor:
     out = meta.expand_permute(permute, input_offset, output_offset, output_size)
-    picks = checked(permute, input_offset.shape[0] - 1, "permute", "len(input_offset) - 1")
-    source, target = (
-        Offsets.of(checked_offsets(offsets, limit, name, "output_size"), limit, name, "output_size")
-        for offsets, limit, name in (
-            (input_offset, ENDLESS, "input_offset"),
-            (output_offset, output_size, "output_offset"),
-        )
-    )
-    rows.write_sources(out.device, out, maps.Pick(target, source, picks, None, 0), -1)
+    source = Offsets.of(input_offset, ENDLESS, "input_offset", "2**62")
+    target = Offsets.of(output_offset, output_size, "output_offset", "output_size")
+    code = problems.index_code("permute", "len(input_offset) - 1")
+    expand_segments(out.device, out, permute.contiguous(), source, target, code)
     return out
 
 
@@ -142,10 +137,11 @@ def keyed_jagged_index_select_dim1(
     jagged_meta.check_ints("indices", indices, values)
     jagged_meta.check_ints("offsets", offsets, values)
     meta.check_count("offsets", offsets, lengths.shape[0] + 1, "lengths and their end")
-    picks = checked(indices, batch_size, "indices", "batch_size")
-    if not _is_empty_batch(lengths, batch_size, "batch_size"):
-        firsts = torch.arange(lengths.shape[0] // batch_size, device=values.device)
-        picks = torch.add(picks, firsts[:, None], alpha=batch_size).view(-1)
+    if _is_empty_batch(lengths, batch_size, "batch_size") or guard_or_false(lengths.shape[0] == batch_size):
+        picks = indices  # TorchRec permutes segments this way, as the samples of one key.
+    else:
+        firsts = torch.arange(lengths.shape[0] // batch_size, device=values.device)[:, None]
+        picks = torch.add(checked(indices, batch_size, "indices", "batch_size"), firsts, alpha=batch_size).view(-1)
     _, target, selected = _plan(picks, lengths, available, "indices")
     source = checked_offsets(offsets, available, "offsets", VALUES)
     values, weights = _copy(values, weights, source, target, picks, selected_lengths_sum, "selected_lengths_sum")

@@ -28,9 +28,10 @@ def test_opcheck(device):
     batch = on(device, (torch.tensor([3]), torch.tensor([1, 5]), torch.tensor([0, 2]), 2, torch.tensor([0])))
     with Recorder() as recorder:
         sparse.bounds_check_indices(*batch)
+        sparse.segment_sum_csr(1, batch[2], batch[1])
         for name, args in on(device, arguments()).items():
             getattr(sparse, name)(*args)
-    assert len(recorder.calls) == 8
+    assert len(recorder.calls) == 9
     for op, args in recorder.calls.items():
         # The last check adds all outputs in the first one's dtype, so it cannot take float weights.
         checks = CHECKS[:3] if op is torch.ops.opspack.sparse_bucketize.default else CHECKS
@@ -80,7 +81,7 @@ def test_no_wait_for_the_device(name):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    compare(name, "cuda", *arguments(9, 3000)[name], function=without_waiting)
+    compare(name, "cuda", *arguments(9, 600)[name], function=without_waiting)
 
 
 @pytest.mark.skipif(not emulator.has_nvrtc(), reason="needs NVRTC")
@@ -89,6 +90,7 @@ def test_cuda_kernels_compile(architecture, integer, bytes):
     for path, defines, names in [
         ("keys.cu", {"LENGTH": integer}, [b"measure_keys"]),
         ("indices.cu", {"INDEX": integer}, [b"check_indices", b"invert"]),
+        ("segments.cu", {"VALUE": integer}, [b"sum_segments", b"expand_segments"]),
         ("columns.cu", {"PACK": 2 * bytes}, [b"gather_columns"]),
         ("bucketize.cu", {"ID_BYTES": bytes, "LENGTH": integer, "WORD": "u32"}, [b"route_ids", b"move_ids"]),
     ]:

@@ -81,9 +81,29 @@ def test_invert_permute(backend, count):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_integer_segment_sums_are_exact(backend, dtype):
-    values = torch.randint(torch.iinfo(dtype).max // 16, (24,), dtype=dtype)
-    compare("segment_sum_csr", backend, 3, torch.tensor([1, 3, 3, 7]), values)
+@pytest.mark.parametrize("scale", [1, 20, 70, 9000])
+def test_integer_segment_sums_are_exact(backend, dtype, scale):
+    largest = torch.iinfo(dtype).max // (4 * scale)
+    values = torch.randint(-largest, largest, (8 * scale,), dtype=dtype)
+    compare("segment_sum_csr", backend, scale, torch.tensor([1, 3, 3, 7]), values)
+
+
+@pytest.mark.parametrize(("segments", "longest"), [(700, 2), (40, 90), (3, 60_000)])
+def test_expand(backend, segments, longest):
+    lengths, permute = torch.randint(longest, (segments,)), torch.randperm(segments)
+    offsets = offsets_of(lengths), offsets_of(lengths[permute])
+    compare("expand_into_jagged_permute", backend, permute, *offsets, int(lengths.sum()))
+
+
+def test_expand_marks_what_no_row_fills(backend):
+    arguments = on(backend, (torch.tensor([1, 0]), torch.tensor([0, 1, 3]), torch.tensor([1, 3, 5]), 6))
+    assert sparse.expand_into_jagged_permute(*arguments).tolist() == [-1, 1, 2, 0, -1, -1]
+
+
+def test_select_the_samples_of_one_key(backend):
+    lengths, ids, weights = jagged_ids(1, 9)
+    picks = torch.tensor([8, 0, 8], dtype=torch.int32)
+    compare("keyed_jagged_index_select_dim1", backend, ids, lengths[0], offsets_of(lengths), picks, 9, weights)
 
 
 @given(st.data())

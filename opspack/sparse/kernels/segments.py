@@ -1,0 +1,77 @@
+"""Sums the segments of integers, and lists the rows of permuted segments. See `csrc/sparse/segments.h`."""
+
+import torch
+from torch import Tensor
+
+from opspack.jagged.kernels.offsets import Offsets, ints_fields, locate, take
+from opspack.jagged.problems import report_first
+from opspack.runtime import cpu, cuda, faults
+from opspack.runtime.dispatch import Backends
+
+_THREADS = 256
+
+
+def _lanes(segments: int, entries: int) -> int:
+    """The threads that share a segment: about half its mean length."""
+    return min(_THREADS, 1 << (entries // (4 * segments + 1)).bit_length())
+
+
+def _blocks(segments: int, lanes: int) -> int:
+    return max(-(-segments * lanes // _THREADS), 1)
+
+
+def _sum_fields(out: Tensor, values: Tensor, offsets: Offsets, scale: int, lanes: int) -> tuple[int, ...]:
+    return out.data_ptr(), values.data_ptr(), *offsets.fields(), scale, lanes, faults.slot(out.device)
+
+
+def _sum_cuda(out: Tensor, values: Tensor, offsets: Offsets, scale: int) -> None:
+    lanes = _lanes(offsets.segments, values.shape[0])
+    kernel = cuda.kernel(out.device, "sparse/segments.cu", "sum_segments", VALUE=out.dtype)
+    kernel(_blocks(offsets.segments, lanes), _THREADS, *_sum_fields(out, values, offsets, scale, lanes))
+
+
+def _sum_cpu(out: Tensor, values: Tensor, offsets: Offsets, scale: int) -> None:
+    cpu.kernel("sparse/segments.cpp", "sum_segments", VALUE=out.dtype)(*_sum_fields(out, values, offsets, scale, 1))
+
+
+def _sum_reference(out: Tensor, values: Tensor, offsets: Offsets, scale: int) -> None:
+    out.copy_(torch.nn.functional.pad(values.cumsum(0), (1, 0))[offsets.checked() * scale].diff())
+
+
+sum_segments = Backends(_sum_cuda, _sum_cpu, _sum_reference)
+"""`sum_segments(device, out, values, offsets, scale)`"""
+
+
+def _expand_fields(out: Tensor, picks: Tensor, source: Offsets, target: Offsets, code: int, lanes: int) -> list[int]:
+    return [
+        out.data_ptr(),
+        *ints_fields(picks),
+        *source.fields(),
+        *target.fields(),
+        lanes,
+        faults.slot(out.device),
+        code,
+    ]
+
+
+def _expand_cuda(out: Tensor, picks: Tensor, source: Offsets, target: Offsets, code: int) -> None:
+    lanes = _lanes(target.segments, target.limit)
+    kernel = cuda.kernel(out.device, "sparse/segments.cu", "expand_segments", VALUE=out.dtype)
+    kernel(_blocks(target.segments, lanes), _THREADS, *_expand_fields(out, picks, source, target, code, lanes))
+
+
+def _expand_cpu(out: Tensor, picks: Tensor, source: Offsets, target: Offsets, code: int) -> None:
+    kernel = cpu.kernel("sparse/segments.cpp", "expand_segments", VALUE=out.dtype)
+    kernel(*_expand_fields(out, picks, source, target, code, 1))
+
+
+def _expand_reference(out: Tensor, picks: Tensor, source: Offsets, target: Offsets, code: int) -> None:
+    starts = source.checked()
+    segment, position = locate(target.checked(), torch.arange(len(out), device=out.device))
+    report_first(code, (picks < 0) | (picks >= source.segments), picks)
+    rows = take(starts[picks], segment) + position
+    out.copy_(torch.where((segment >= 0) & (rows < take(starts[picks + 1], segment)), rows, -1))
+
+
+expand_segments = Backends(_expand_cuda, _expand_cpu, _expand_reference)
+"""`expand_segments(device, out, picks, source, target, code)`; `code` is that of a bad pick."""

@@ -114,7 +114,9 @@ def plan_of(collection, sharding, sharder):
         "column_wise": lambda number: sharding_plan.column_wise(ranks=[(number + 1) % world, number // 2 % world]),
         "data_parallel": lambda number: sharding_plan.data_parallel(),
     }
-    chosen = list(choices.values()) if sharding == "mixed" else [choices[sharding]] * len(TABLES)
+    kernels = "fused", "fused_uvm_caching", "fused_uvm", "fused_uvm_caching"
+    on_host = {"on_host": lambda number: sharding_plan.table_wise(rank=0, compute_kernel=kernels[number])}
+    chosen = list(choices.values()) if sharding == "mixed" else [(choices | on_host)[sharding]] * len(TABLES)
     tables = {name: choose(number) for number, (name, choose) in enumerate(zip(TABLES, chosen, strict=True))}
     options = {"sharder": sharder, "local_size": world, "world_size": world, "device_type": DEVICE.type}
     return ShardingPlan({"embeddings": sharding_plan.construct_module_sharding_plan(collection, tables, **options)})

@@ -22,6 +22,9 @@ CASES = [
 ]
 
 
+GPU_CASES = [*CASES, "pooled-on_host", "variable-on_host"]
+
+
 def run(ranks, folder, cases, device="cpu"):
     """Returns a function that fails if a case did, on any rank."""
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -58,7 +61,7 @@ def two_ranks(folder):
 
 @pytest.fixture(scope="module")
 def one_gpu(tmp_path_factory):
-    return run(1, tmp_path_factory.mktemp("gpu"), CASES, "cuda")
+    return run(1, tmp_path_factory.mktemp("gpu"), GPU_CASES, "cuda:0")
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -72,6 +75,6 @@ def test_a_checkpoint_resumes_on_another_world_size_and_plan(two_ranks, folder):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", GPU_CASES)
 def test_one_gpu_equals_the_unsharded_model(one_gpu, case):
     one_gpu(case)

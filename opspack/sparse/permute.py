@@ -26,7 +26,7 @@ def _plan(permute: Tensor, lengths: Tensor, rows: int, name: str) -> tuple[Tenso
     """The offsets of the segments before and after, and the permuted lengths. A row of 2-D lengths is one segment."""
     plan = meta.plan_permute(permute, lengths, rows, name)
     code = problems.permute_code(name, lengths.dim() == 2)
-    keys.plan_permute(lengths.device, plan, lengths.contiguous(), rows, permute.contiguous(), code)
+    keys.plan_permute(plan, lengths.contiguous(), rows, permute.contiguous(), code)
     return plan
 
 

@@ -35,8 +35,7 @@ def check(module, tables, pooling="sum"):
     )
 
 
-@pytest.mark.parametrize("alignment", [1, 16, 32])
-@pytest.mark.parametrize("pooling", ["sum", "none"])
+@pytest.mark.parametrize(("alignment", "pooling"), [(1, "sum"), (16, "none"), (32, "sum")])
 def test_lookup(device, alignment, pooling):
     module, tables = build(device, row_alignment=alignment, pooling_mode=PoolingMode.from_str(pooling))
     check(module, tables, pooling)

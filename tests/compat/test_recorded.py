@@ -44,11 +44,16 @@ def test_a_torchrec_checkpoint_resumes():
     assert_same(recording.torchrec_training(run[0]), run)
 
 
-# The shapes of these ops' results depend on data, or on a plan that lies in tensors.
-UNTRACED = ("permute_duplicate_pooled_embs", "permute_duplicate_pooled_embs_auto_grad")
+# One of each kind of adapter. The other ops are opspack's own, whose tests compile them.
+COMPILED = [
+    *("asynchronous_complete_cumsum", "lengths_range", "jagged_to_padded_dense", "dense_to_jagged"),
+    *("jagged_index_select_2d_forward_v2", "stacked_jagged_1d_to_dense", "permute_2D_sparse_data"),
+    *("block_bucketize_sparse_features_inference", "batch_index_select_dim0", "permute_pooled_embs_auto_grad"),
+    *("regroup_keyed_tensor", "kt_regroup_arguments", "sum_reduce_to_one", "FusedNBitRowwiseQuantizedSBHalfToHalf"),
+]
 
 
-@pytest.mark.parametrize("name", [name for name in recording.OP_ARGUMENTS if name not in UNTRACED])
+@pytest.mark.parametrize("name", COMPILED)
 def test_compiled_op(name):
     op = getattr(torch.ops.fbgemm, name)
     compiled = torch.compile(lambda *args: op(*args), fullgraph=True, backend="aot_eager")

@@ -1,7 +1,11 @@
 """Prepares the arguments of the public functions and of the kernels."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.types import Number
 
 from opspack.jagged.kernels.offsets import ENDLESS
 
@@ -37,3 +41,15 @@ def last_offset(offsets: Tensor) -> int:
     size: int = offsets[-1].item()  # type: ignore[assignment]
     torch._check(size >= 0)
     return size
+
+
+def as_size(size: Any) -> Any:
+    """A size may be a tensor of one element, such as `lengths.max()`. Reading that waits for the device."""
+    return last_offset(size.reshape(1)) if isinstance(size, Tensor) and size.numel() == 1 else size
+
+
+def as_padding(value: Number, dtype: torch.dtype) -> Number:
+    """A float beyond the range of `dtype` becomes an infinity, as it does in a cast."""
+    if dtype.is_floating_point and isinstance(value, int | float) and abs(value) > torch.finfo(dtype).max:
+        return math.inf if value > 0 else -math.inf
+    return value

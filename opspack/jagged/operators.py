@@ -6,7 +6,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from opspack.runtime.eager import unobserved
+from opspack.runtime.eager import refuse_tangents, unobserved
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,6 +41,7 @@ class Operator(Generic[P, R]):
         self._recorded = function.apply
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        refuse_tangents(*args)
         if not torch.compiler.is_compiling() and (tensors := _plain_tensors(args)) and unobserved(*tensors):
             if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
                 return self._recorded(*args)

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.types import Number
 
 from opspack.jagged import problems
-from opspack.jagged.arguments import packed, promoted
+from opspack.jagged.arguments import as_padding, as_size, packed, promoted
 from opspack.jagged.cumsum import checked_offsets, covered_rows
 from opspack.jagged.fusion import decompose_when_compiling, is_empty
 from opspack.jagged.kernels import maps
@@ -171,8 +171,8 @@ def jagged_to_padded_dense(
     values: Tensor, offsets: Levels, max_lengths: int | Sequence[int], padding_value: Number = 0
 ) -> Tensor:
     """`[total, *trailing]` to `[B, *max_lengths, *trailing]`. Short segments are padded and long ones cut."""
-    lengths = max_lengths if isinstance(max_lengths, Sequence) else [max_lengths]
-    return _pad(values, _listed(offsets, values), lengths, padding_value, None, None)
+    lengths = [as_size(length) for length in (max_lengths if isinstance(max_lengths, Sequence) else [max_lengths])]
+    return _pad(values, _listed(offsets, values), lengths, as_padding(padding_value, values.dtype), None, None)
 
 
 def jagged_1d_to_dense(values: Tensor, offsets: Tensor, max_sequence_length: int, padding_value: Number = 0) -> Tensor:
@@ -193,7 +193,7 @@ def dense_to_jagged(dense: Tensor, x_offsets: Levels, total_L: int | None = None
     offsets = _listed(x_offsets, dense)
     if total_L is None:
         total_L = covered_rows(offsets[-1], meta.level_name(len(offsets) - 1, len(offsets)))
-    return _unpad(dense, offsets, total_L, None, None, None)
+    return _unpad(dense, offsets, as_size(total_L), None, None, None)
 
 
 def jagged_dense_elementwise_add(x_values: Tensor, x_offsets: Levels, y: Tensor) -> Tensor:

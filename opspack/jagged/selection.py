@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opspack.jagged import problems
-from opspack.jagged.arguments import last_offset, packed
+from opspack.jagged.arguments import as_size, last_offset, packed, promoted
 from opspack.jagged.cumsum import covered_rows
 from opspack.jagged.kernels import maps, scan
 from opspack.jagged.kernels.offsets import ENDLESS, Offsets
@@ -159,7 +159,7 @@ def jagged_index_select(
     Without `num_dense_output_rows`, the sum of the selected lengths, the call waits for the device.
     """
     source, target, selected = plan_selection(lengths, meta.check_values("values", values), indices, None, ENDLESS)
-    rows = last_offset(target) if num_dense_output_rows is None else num_dense_output_rows
+    rows = last_offset(target) if num_dense_output_rows is None else as_size(num_dense_output_rows)
     return copy_segments(values, source, target, rows, indices, None, False, "num_dense_output_rows"), selected
 
 
@@ -172,7 +172,7 @@ def jagged_slice(
     """
     available = meta.check_values("x_values", x_values)
     source, target, selected = plan_selection(x_lengths, available, None, start, slice_length)
-    rows = last_offset(target) if total_L is None else total_L
+    rows = last_offset(target) if total_L is None else as_size(total_L)
     return copy_segments(x_values, source, target, rows, None, start, False, "total_L"), selected
 
 
@@ -186,11 +186,12 @@ def masked_select_jagged_1d(
     """
     meta.check_mask(values, mask)
     words, kept = _plan_mask(lengths, mask)
-    return _compress(values, words, last_offset(words[0]) if total_L is None else total_L, False), kept
+    return _compress(values, words, last_offset(words[0]) if total_L is None else as_size(total_L), False), kept
 
 
 def jagged_concat(a_values: Tensor, a_offsets: Tensor, b_values: Tensor, b_offsets: Tensor) -> Tensor:
     """Each segment of a, followed by the same segment of b. The result's offsets are `a_offsets + b_offsets`."""
+    a_values, b_values = promoted(a_values, b_values)
     return _concat(a_values, a_offsets, b_values, b_offsets)
 
 
@@ -203,4 +204,4 @@ def jagged_split(
     """
     if a_total is None:
         a_total = covered_rows(a_offsets, "a_offsets", meta.check_values("values", values))
-    return _split(values, a_offsets, b_offsets, a_total)
+    return _split(values, a_offsets, b_offsets, as_size(a_total))

@@ -11,8 +11,8 @@ from opspack.runtime import pages
 from opspack.runtime.eager import unobserved
 from opspack.tbe import cache, checkpoint, ops, residence
 from opspack.tbe.gradient import RowGradient
-from opspack.tbe.layout import Layout
-from opspack.tbe.module import SPEC_ATTRIBUTE, notify_observers
+from opspack.tbe.layout import SPEC_ATTRIBUTE, Layout
+from opspack.tbe.observers import notify_observers
 from opspack.tbe.parts import Contents
 from opspack.tbe.records import Sorted
 from opspack.tbe.reference import update_rows

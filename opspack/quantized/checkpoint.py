@@ -33,14 +33,18 @@ class Tables(plain.Tables):
         return found
 
 
-def rows_problem(layout: PackedLayout, number: int, name: str, rows: Any) -> str | None:
+def rows_problem(layout: PackedLayout, number: int, name: str, rows: Any, alignment: int = 16) -> str | None:
     """Why `rows` cannot be the packed rows of a table."""
     table = layout.plain.tables[number]
     is_matrix = isinstance(rows, Tensor) and rows.dtype == torch.uint8 and rows.dim() == 2
-    if is_matrix and len(rows) == table.rows and layout.fits(number, rows.shape[1]):
+    if is_matrix and len(rows) == table.rows and layout.fits(number, rows.shape[1], alignment):
         return None
     got = f"{rows.dtype} {list(rows.shape)}" if isinstance(rows, Tensor) else type(rows).__name__
-    cure = "build the same tables as were packed" if is_matrix else "quantize float tables with from_float"
+    cure = (
+        "build the same tables as were packed, with their row_alignment"
+        if is_matrix
+        else "quantize float tables with from_float"
+    )
     return (
         f"{name} must be torch.uint8 {[table.rows, layout.row_bytes[number]]} for {layout.formats[number].name} "
         f"rows of dim {table.dim}, got {got}; {cure}"
@@ -70,12 +74,12 @@ def match(layout: PackedLayout, saved: dict[str, Any], prefix: str) -> plain.Mat
         if weight_key not in saved:
             continue
         problem = _record_problem(layout, number, format_key, saved[format_key]) if format_key in saved else None
-        problem = problem or rows_problem(layout, number, weight_key, saved[weight_key])
+        problem = problem or rows_problem(layout, number, weight_key, saved[weight_key], 128)
         if problem is None and format_key not in saved:
             problem = f"{weight_key} has no {format_key} to say what it holds; load bare rows with load_packed"
         if problem:
             found.errors.append(problem)
         else:
-            found.tables[table.name] = saved[weight_key]
+            found.tables[table.name] = saved[weight_key][:, : layout.row_bytes[number]]
     found.unexpected = [key for key in saved if key not in known]
     return found

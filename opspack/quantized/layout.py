@@ -102,6 +102,10 @@ class PackedLayout:
         rows, start, stride = self.plain.tables[number].rows, self.starts[number], self.strides[number]
         return flat[start : start + rows * stride].view(rows, stride)
 
-    def fits(self, number: int, width: int) -> bool:
-        """Whether rows of `width` bytes are this table's, padded to a power of two up to 128 as FBGEMM may."""
-        return any(width == round_up(self.row_bytes[number], 1 << bits) for bits in range(8))
+    def fits(self, number: int, width: int, alignment: int = 16) -> bool:
+        """Whether `width` bytes are a row of this table, as stored or padded to a power of two up to `alignment`.
+
+        Wider padding is not taken on trust, since it matches the sizes of float rows.
+        """
+        padded = [round_up(self.row_bytes[number], 1 << bits) for bits in range(alignment.bit_length())]
+        return width == self.strides[number] or width in padded

@@ -67,6 +67,7 @@ class QuantizedTableBatchedEmbedding(nn.Module):
 
         `options` are the constructor's, and default to the module's own. Pass `device` to serve on another.
         """
+        module = getattr(module, "_orig_mod", module)  # It may be compiled.
         if not isinstance(module, TableBatchedEmbedding):
             raise TypeError(
                 f"module must be a TableBatchedEmbedding, got {type(module).__name__}; "
@@ -111,7 +112,7 @@ class QuantizedTableBatchedEmbedding(nn.Module):
         self._write(name, rows, packed, True)
 
     def load_packed(self, name: str, packed: Tensor) -> None:
-        """Fills a table with uint8 `[rows, bytes]` as FBGEMM's inference module packs them, with any row alignment."""
+        """Fills a table with uint8 `[rows, bytes]` as FBGEMM's inference module packs them."""
         layout, number = self._layout, self._number(name)
         if problem := checkpoint.rows_problem(layout, number, "packed", packed):
             raise ValueError(problem)
@@ -204,12 +205,14 @@ class QuantizedTableBatchedEmbedding(nn.Module):
                 error_msgs.append(f"assign=True on the meta device needs every table, but {found.missing} are missing")
                 return
             self.weight = _allocate(self._layout.size, device) if self.weight.is_meta else self.weight.to(device)
-        for name, packed in found.tables.items():
+        sources = {n: plain_checkpoint.apart(rows, self.weight, self.table(n)) for n, rows in found.tables.items()}
+        for name, packed in sources.items():
             self.load_packed(name, packed)
 
 
 def _allocate(size: int, device: torch.device | str | int | None) -> Tensor:
-    weight = torch.empty(size, dtype=torch.uint8, device=device)
+    with torch.inference_mode(False):  # So that it can be loaded into later.
+        weight = torch.empty(size, dtype=torch.uint8, device=device)
     _ask_for_huge_pages(weight)
     return weight
 

@@ -14,7 +14,8 @@ from opspack.runtime.dispatch import Backends
 from opspack.runtime.eager import unobserved
 from opspack.tbe.arguments import layout_fields
 from opspack.tbe.layout import Layout
-from opspack.tbe.module import UPDATE_OBSERVERS, TableBatchedEmbedding
+from opspack.tbe.module import TableBatchedEmbedding
+from opspack.tbe.observers import UPDATE_OBSERVERS
 from opspack.tbe.records import Sorted
 
 _THREADS = 256

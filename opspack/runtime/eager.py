@@ -6,6 +6,7 @@ of a small batch take. Where nothing is listening, the detour changes nothing, s
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -25,3 +26,11 @@ def unobserved(*tensors: Tensor | None) -> bool:
         if tensor is not None and (type(tensor) not in _PLAIN_TYPES or not (tensor.is_cuda or tensor.is_cpu)):
             return False
     return True
+
+
+def refuse_tangents(*arguments: object) -> None:
+    """A `custom_op` drops forward-mode tangents in silence."""
+    if not torch.compiler.is_compiling() and forward_ad._current_level >= 0:
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor) and argument.is_floating_point()]
+        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+            raise NotImplementedError("opspack's ops have no forward-mode derivative; use backward() or autograd.grad")

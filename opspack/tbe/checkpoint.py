@@ -82,3 +82,10 @@ def match(layout: Layout, saved: dict[str, Any], prefix: str, version: int | Non
         else:
             found.tables[table.name] = saved[name]
     return found
+
+
+def apart(values: Tensor, flat: Tensor, target: Tensor) -> Tensor:
+    """`values`, or a copy if it is another of the tables in `flat`, which loading may overwrite first."""
+    if type(values) is not Tensor or values.is_meta or values.data_ptr() == target.data_ptr():
+        return values
+    return values.clone() if 0 <= values.data_ptr() - flat.data_ptr() < flat.nbytes else values

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opspack.tbe import cache, ops
+from opspack.tbe import cache, observers, ops
 from opspack.tbe.layout import Layout
 from opspack.tbe.parts import Contents, Part
 from opspack.tbe.rules import NORM_RULES
@@ -107,6 +107,7 @@ def _run_dense(op: Any, args: Any, kwargs: Any) -> Any:
         if contents.parts:
             _warn_dense(op)
         cache.expect_writes(contents.spec)
+        observers.expect_writes(contents.spec)
         dense = gradient.to_dense()
         if any(gradient is other for other in aliased):
             contents.parts, contents.dense = [], dense

@@ -21,6 +21,9 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # The lookup takes its output's dtype by name: an AOTInductor package of torch 2.11 hands an op the wrong `torch.dtype`.
 FLOAT_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
+SPEC_ATTRIBUTE = "_opspack_spec"
+"""Set on the weight, since an optimizer gets only that and must know the tables in it."""
+
 _CHOICES = {"pooling": ("sum", "mean", "none"), "kernel": ("auto", "v1", "v2"), "bounds": ("raise", "warn", "ignore")}
 _SPEC_VERSION = "tbe1"
 

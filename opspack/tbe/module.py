@@ -8,28 +8,18 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opspack.meta import tbe as meta
-from opspack.runtime.eager import unobserved
+from opspack.runtime.eager import refuse_tangents, unobserved
 from opspack.runtime.pages import prefer_huge
 from opspack.tbe import cache, checkpoint, direct, ops, residence, variable_batch
 from opspack.tbe.conversion import describe_bags
 from opspack.tbe.gradient import Token
-from opspack.tbe.layout import FLOAT_NAMES, FLOATS, Layout, Table, make_spec
-from opspack.tbe.records import Lookups, Sorted
+from opspack.tbe.layout import FLOAT_NAMES, FLOATS, SPEC_ATTRIBUTE, Layout, Table, make_spec
+from opspack.tbe.observers import notify_observers
+from opspack.tbe.records import Lookups
 from opspack.transfer import host_memory
-
-SPEC_ATTRIBUTE = "_opspack_spec"
-"""Set on the weight, since an optimizer gets only that and must know the tables in it."""
 
 IN_BACKWARD_HOOKS = WeakIdKeyDictionary()
 """For each weight that an optimizer updates during backward, the handle of its hook."""
-
-UPDATE_OBSERVERS = WeakIdKeyDictionary()
-"""For each weight, a list of callables. After an update each gets its `Sorted` lookups, or `None` for "any row"."""
-
-
-def notify_observers(weight: Tensor, touched: Sorted | None) -> None:
-    for observer in UPDATE_OBSERVERS.get(weight, ()) if UPDATE_OBSERVERS.data else ():
-        observer(touched)
 
 
 class TableBatchedEmbedding(nn.Module):
@@ -119,6 +109,7 @@ class TableBatchedEmbedding(nn.Module):
 
     def _lookup(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None) -> Tensor:
         weight = self.weight
+        refuse_tangents(weight, per_sample_weights)
         trains = not _is_exporting() and torch.is_grad_enabled() and weight.requires_grad
         if trains and not torch.compiler.is_compiling() and IN_BACKWARD_HOOKS.data and weight in IN_BACKWARD_HOOKS:
             _refuse_ddp(weight)
@@ -217,11 +208,13 @@ class TableBatchedEmbedding(nn.Module):
                 return self
             residence.release(self.weight)
             moved = residence.moved(self.weight, like.dtype, like.device)
-        grad, self.weight.grad = self.weight.grad, None
+        grad, self.weight.grad, dtype = self.weight.grad, None, self.weight.dtype
         try:
             return super()._apply((lambda t: moved if t is self.weight else fn(t)) if self._on_host else fn, recurse)
         finally:
             self._adopt_weight()
+            if self.weight.dtype != dtype:
+                notify_observers(self.weight, None)
             if grad is not None:
                 self.weight.grad = grad.to(self.weight.device, self.weight.grad_dtype)
 
@@ -275,16 +268,9 @@ class TableBatchedEmbedding(nn.Module):
         flat = self._settled_weight()
         layout.clear_gaps(flat)
         copies = [(layout.view(flat, layout.number(name)), values.detach()) for name, values in found.tables.items()]
-        for target, values in [(target, _apart(values, flat, target)) for target, values in copies]:
+        for target, values in [(target, checkpoint.apart(values, flat, target)) for target, values in copies]:
             target.copy_(values)
         notify_observers(self.weight, None)
-
-
-def _apart(values: Tensor, flat: Tensor, target: Tensor) -> Tensor:
-    """`values`, or a copy if it is another of the tables in `flat`, which loading may overwrite first."""
-    if type(values) is not Tensor or values.is_meta or values.data_ptr() == target.data_ptr():
-        return values
-    return values.clone() if 0 <= values.data_ptr() - flat.data_ptr() < flat.nbytes else values
 
 
 def _is_exporting() -> bool:

@@ -132,3 +132,18 @@ def test_float32_products_follow_the_matmul_precision():
 
     assert 1e-1 > error("high") > 1e-3
     assert error("highest") < 1e-4
+
+
+def test_habits_of_attention_code(device):
+    values, offsets = torch.ones(3, device=device).half(), torch.tensor([0, 1, 3], device=device)
+    padded = jagged.jagged_to_padded_dense(values, offsets, offsets.diff().max(), -1e9)
+    assert padded.tolist() == [[1, -torch.inf], [1, 1]]
+    assert torch.equal(jagged.dense_to_jagged(padded, offsets, offsets[-1]), values)
+    joined = jagged.jagged_concat(values, offsets, 2 * values.float(), offsets)
+    assert joined.dtype == torch.float32 and joined.tolist() == [1, 2, 1, 1, 2, 2]
+
+
+def test_forward_mode_is_refused():
+    values = torch.ones(3, 2)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda v: jagged.jagged_reduce(v, torch.tensor([0, 1, 3])), (values,), (values,))

@@ -174,3 +174,26 @@ def test_module_habits(device):
 def test_bad_arguments(call, error, words):
     with pytest.raises(error, match=words):
         call([Table("a", 3, 8)])
+
+
+def test_float_rows_are_not_taken_for_padded_codes():
+    module, rows = (
+        QuantizedTableBatchedEmbedding([Table("a", 3, 64)], "int8"),
+        torch.ones(3, 64).half().view(torch.uint8),
+    )
+    with pytest.raises(ValueError, match=r"must be torch.uint8 \[3, 68\]"):
+        module.load_packed("a", rows)
+    with pytest.raises(ValueError, match="rows of 128 bytes"):
+        module.update_packed_rows("a", torch.arange(3), rows)
+
+
+def test_loads_another_alignment_and_its_own_swapped_tables():
+    trained = torch.compile(tbe.build([(5, 64), (5, 64)]))
+    wide = QuantizedTableBatchedEmbedding.from_float(trained, "int8", row_alignment=128)
+    with torch.inference_mode():
+        module = QuantizedTableBatchedEmbedding(wide.tables, "int8")
+    module.load_state_dict(wide.state_dict())
+    swapped = {"tables.t0.weight": module.table("t1"), "tables.t1.weight": module.table("t0")}
+    module.load_state_dict(module.state_dict() | swapped)
+    assert torch.equal(module.dequantize("t0"), wide.dequantize("t1"))
+    assert torch.equal(module.dequantize("t1"), wide.dequantize("t0"))

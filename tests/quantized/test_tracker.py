@@ -7,7 +7,7 @@ import torch
 
 import opspack
 from opspack.quantized import QuantizedTableBatchedEmbedding, RowTracker
-from opspack.tbe.module import UPDATE_OBSERVERS
+from opspack.tbe.observers import UPDATE_OBSERVERS
 from tests.tbe import plain as tbe
 
 SHAPES, FEATURES = [(500, 24), (90, 7), (40, 8)], [0, 1, 0, 2]
@@ -127,3 +127,12 @@ def test_steps_in_a_cuda_graph():
             batch[0].copy_(indices)
             graph.replay()
         assert publish(trained, served, tracker) == looked_up(batches)
+
+
+@pytest.mark.filterwarnings("ignore:.*into a dense tensor")
+def test_fused_stock_steps_and_casts_change_every_row():
+    trained, _, tracker = build()
+    trained(*tbe.draw([SHAPES[table][0] for table in FEATURES], 4, 3)).sum().backward()
+    for change in torch.optim.AdamW(trained.parameters(), fused=True).step, lambda: trained.half().float():
+        change()
+        assert [len(rows) for rows, _ in tracker.take().values()] == [rows for rows, _ in SHAPES]

@@ -26,7 +26,8 @@ CUDA_KERNEL(route_ids, Args, kThreads, 8) {
 
   const i64 begin = tile * a.tile, end = lesser(begin + a.tile, a.count);
   const auto ends_after = [&](i64 i) { return [&a, i](i64 bag) { return a.offsets[bag + 1] > i; }; };
-  const i64 low = warp_first_true(0, a.bags, ends_after(begin)), high = warp_first_true(low, a.bags, ends_after(end - 1));
+  const i64 low = warp_first_true(0, a.bags, ends_after(begin));
+  const i64 high = warp_first_true(low, a.bags, ends_after(end - 1));
   // Most tiles lie within one feature, and so need one rule.
   const i64 feature = low < a.bags ? a.feature_of(low) : -1;
   const bool one_rule = high < a.bags && a.feature_of(high) == feature;

@@ -109,7 +109,9 @@ struct Args {
     }
     for (i64 f = first; f < features; f += step) {
       if (block_sizes[f] < 0) report(fault, code + kBadBlockSize, f, block_sizes[f]);
-      if (block_counts.bytes && !deals_evenly(block_counts[f])) report(fault, code + kBadBlockCount, f, block_counts[f]);
+      if (block_counts.bytes && !deals_evenly(block_counts[f])) {
+        report(fault, code + kBadBlockCount, f, block_counts[f]);
+      }
       if (batch_offsets && batch_offsets[f + 1] < batch_offsets[f]) {
         report(fault, code + kBadBatchSize, f, batch_offsets[f + 1] - batch_offsets[f]);
       }

@@ -26,5 +26,6 @@ CPU_KERNEL(sum_segments, SumArgs) {
 CPU_KERNEL(expand_segments, ExpandArgs) {
   a.finish(0, 1);
   if (a.fault->head) return;
-  for_segments(a, a.target.segments, a.target.limit, threads, [](const ExpandArgs& own, i64 s) { own.expand(s, 0, 1); });
+  const auto expand = [](const ExpandArgs& own, i64 s) { own.expand(s, 0, 1); };
+  for_segments(a, a.target.segments, a.target.limit, threads, expand);
 }

@@ -42,4 +42,5 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[dev]"
+	sh tests/compat/install.sh $(BIN)/python
 	touch $@ $(VENV)/.base

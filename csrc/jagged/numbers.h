@@ -6,7 +6,10 @@
 #include "common/simd.h"
 #include "jagged/element.h"
 
-using Number = std::conditional_t<kSame<T, Half> || kSame<T, BFloat16>, float, T>;
+// Signed integers are computed as unsigned ones, which wrap as torch's do, where overflow would be undefined.
+using Wrapping = std::conditional_t<std::is_integral_v<T> && std::is_signed_v<T>, std::make_unsigned<T>,
+                                    std::common_type<T>>::type;
+using Number = std::conditional_t<kSame<T, Half> || kSame<T, BFloat16>, float, Wrapping>;
 constexpr int kCount = sizeof(Floats) / sizeof(Number);
 using Vector = Number __attribute__((vector_size(sizeof(Floats))));
 

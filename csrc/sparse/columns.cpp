@@ -20,7 +20,7 @@ CPU_KERNEL(gather_columns, Args) {
         const auto [input, column] = range->source;
         if (input < 0) {
           std::memset(out, 0, range->bytes);
-        } else {
+        } else if (range->bytes > 0) {  // An input with no columns has no address.
           std::memcpy(out, a.inputs[input].data + row * a.inputs[input].stride + column, range->bytes);
         }
       }

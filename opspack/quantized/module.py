@@ -1,9 +1,5 @@
 """`QuantizedTableBatchedEmbedding`."""
 
-import ctypes
-import functools
-import mmap
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,12 +9,13 @@ from torch import Tensor, nn
 from opspack.quantized import checkpoint, codec, lookup, update
 from opspack.quantized.layout import PackedLayout, make_spec, name_output_dtype
 from opspack.runtime.eager import unobserved
+from opspack.runtime.pages import prefer_huge
 from opspack.tbe import checkpoint as plain_checkpoint
 from opspack.tbe import layout as plain_layout
 from opspack.tbe.layout import FLOATS, Layout, Table
 from opspack.tbe.module import TableBatchedEmbedding
 
-_HUGE_PAGE = 2 << 20
+_HUGE_FROM = 4 << 20  # Bytes. Packed rows are short, so even small tables miss the TLB on ordinary pages.
 
 
 class QuantizedTableBatchedEmbedding(nn.Module):
@@ -170,7 +167,7 @@ class QuantizedTableBatchedEmbedding(nn.Module):
         was_meta = self.weight.is_meta
         super()._apply(fn, recurse)
         if was_meta:
-            _ask_for_huge_pages(self.weight)
+            prefer_huge(self.weight, _HUGE_FROM)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -213,18 +210,4 @@ class QuantizedTableBatchedEmbedding(nn.Module):
 def _allocate(size: int, device: torch.device | str | int | None) -> Tensor:
     with torch.inference_mode(False):  # So that it can be loaded into later.
         weight = torch.empty(size, dtype=torch.uint8, device=device)
-    _ask_for_huge_pages(weight)
-    return weight
-
-
-def _ask_for_huge_pages(weight: Tensor) -> None:
-    """On small pages nearly every random row misses the TLB. The advice takes effect on memory not yet written."""
-    if sys.platform == "linux" and weight.is_cpu and unobserved(weight) and weight.nbytes >= 2 * _HUGE_PAGE:
-        skip = -weight.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(weight.data_ptr() + skip), ctypes.c_size_t(weight.nbytes - skip)
-        _libc().madvise(start, size, mmap.MADV_HUGEPAGE)
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+    return prefer_huge(weight, _HUGE_FROM)

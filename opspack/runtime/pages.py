@@ -10,9 +10,9 @@ _SMALLEST = 32 << 20  # From this size glibc gives an allocation its own mapping
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
 
 
-def prefer_huge(tensor: Tensor) -> Tensor:
+def prefer_huge(tensor: Tensor, smallest: int = _SMALLEST) -> Tensor:
     """Advises Linux on a fresh, contiguous tensor that has not been written to. Elsewhere it does nothing."""
-    if _ADVICE is not None and type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= _SMALLEST:
+    if _ADVICE is not None and type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= smallest:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
         ctypes.CDLL(None).madvise(start, size, _ADVICE)

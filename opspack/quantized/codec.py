@@ -62,16 +62,28 @@ def _extremes(values: Tensor) -> tuple[Tensor, Tensor]:
     return low, high
 
 
+def _multiply_add(codes: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    """`codes * scale + bias`, rounded to fp32 once, as the kernels do it."""
+    if codes.device.type == "mps":  # It has no fp64.
+        return codes * scale + bias
+    product = codes * scale.double()
+    total = product + bias
+    # Where fp64 lost part of the sum, an odd last bit keeps the second rounding from seeing a tie.
+    added = total - product
+    lost = (product - (total - added)) + (bias - added)
+    even_and_inexact = (total.view(torch.int64) & 1 == 0) & (lost.abs() > 0)
+    return torch.where(even_and_inexact, total.nextafter(lost * torch.inf), total).float()
+
+
 def _reference(job: _Job) -> None:
     (rows, dim), packed, (codes_at, header_at) = job.values.shape, job.packed, job.places
     header = packed[:, header_at : header_at + 2 * job.header_dtype.itemsize]
     codes = packed[:, codes_at : codes_at + -(-dim * job.bits // 8)]
     shifts = torch.arange(0, 8, job.bits, dtype=torch.uint8, device=packed.device)
     if job.kernel == "dequantize_rows":
-        exact = torch.float32 if packed.device.type == "mps" else torch.float64  # For a single rounding.
-        scale, bias = header.clone(memory_format=torch.contiguous_format).view(job.header_dtype).to(exact).split(1, 1)
+        scale, bias = header.clone(memory_format=torch.contiguous_format).view(job.header_dtype).float().split(1, 1)
         numbers = (codes[:, :, None] >> shifts & (1 << job.bits) - 1).flatten(1)[:, :dim]
-        job.values.copy_((numbers * scale + bias).float())
+        job.values.copy_(_multiply_add(numbers, scale, bias))
         return
     values = job.values.float()
     low, high = _extremes(values)

@@ -97,3 +97,10 @@ def test_zeros_and_values_that_are_not_finite(backend):
 def test_bad_arguments(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_decoding_rounds_once(backend):
+    """3 x scale lies halfway between two floats, so a bias too small to show even in fp64 decides the rounding."""
+    headers = torch.tensor([[1 + 2**-23, -(2**-90)], [1 + 2**-23, 2**-90]]).view(torch.uint8)
+    packed = torch.cat([torch.full((2, 1), 3, dtype=torch.uint8), headers], 1)
+    assert decode_8(packed.to(backend)).tolist() == [[3 + 2**-22], [3 + 2**-21]]

@@ -1,6 +1,7 @@
 """The backends of in-place row updates. The structs are those of `csrc/quantized/update.h`."""
 
 import functools
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -147,11 +148,13 @@ def _measure_tables(where: Described) -> list[tuple[int, int, int, int]]:
     buffers = [int(placement != where.home) for placement in where.placements.tolist()]
     starts, ends = where.offsets.tolist(), (where.dev_weights.numel(), where.uvm_weights.numel())
     limits = [2**63] * len(starts) if where.table_rows is None else where.table_rows.tolist()
+    pairs = pairwise(sorted(set(zip(buffers, starts, strict=True))))
+    next_starts = {place: following[1] for place, following in pairs if following[0] == place[0]}
     tables = []
     for buffer, start, number, dim, limit in zip(
         buffers, starts, where.formats.tolist(), where.dim_offsets.diff().tolist(), limits, strict=True
     ):
-        end = min([ends[buffer], *(s for b, s in zip(buffers, starts, strict=True) if b == buffer and s > start)])
+        end = min(ends[buffer], next_starts.get((buffer, start), ends[buffer]))
         if number > _FP8 or dim <= 0 or not 0 <= start <= end:
             tables.append((0, 0, 0, -1))
             continue

@@ -1,6 +1,7 @@
 """The formats of rows, where a quantized module's tables lie, and the string that carries this into the ops."""
 
 import functools
+import reprlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -54,8 +55,9 @@ def choose_formats(layout: Layout, formats: str | Mapping[str, str]) -> list[For
     """A format for each table, from one name or from a name for each table."""
     names = [table.name for table in layout.tables]
     chosen = formats if isinstance(formats, Mapping) else dict.fromkeys(names, formats)
-    if set(chosen) != set(names):
-        missing, unknown = [name for name in names if name not in chosen], [key for key in chosen if key not in names]
+    if set(chosen) != (known := set(names)):
+        missing = reprlib.repr([name for name in names if name not in chosen])
+        unknown = reprlib.repr([key for key in chosen if key not in known])
         raise ValueError(f"formats lacks the tables {missing} and has the unknown {unknown}; give one for each table")
     for name, format in chosen.items():
         if not isinstance(format, str) or format not in FORMATS:

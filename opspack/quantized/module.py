@@ -79,9 +79,10 @@ class QuantizedTableBatchedEmbedding(nn.Module):
             "device": module.weight.device,
         }
         result = cls(plain.tables, formats, **{**defaults, **options})
-        for table, format, size in zip(plain.tables, result._layout.formats, result._layout.row_bytes, strict=True):
-            source, target = module.table(table.name), result.table(table.name)
-            for piece in () if source.is_meta else codec.pieces(table.rows, table.dim):
+        layout, sources = result._layout, plain.split(module._settled_weight())  # A cache is emptied only once.
+        for number, (source, format, size) in enumerate(zip(sources, layout.formats, layout.row_bytes, strict=True)):
+            target = layout.view(result.weight, number)
+            for piece in () if source.is_meta else codec.pieces(*source.shape):
                 target[piece, :size] = codec.pack(source[piece], format)
         return result
 

@@ -1,5 +1,6 @@
 """`RowTracker`, and the op that flags the rows of an update."""
 
+import functools
 import weakref
 from collections.abc import Mapping
 
@@ -88,9 +89,10 @@ class RowTracker:
         if self._all_changed or (weight._version, weight.dtype) != self._seen:
             self._flags.fill_(True)
         changes = {}
-        for table, flags, format in zip(layout.tables, layout.split_rows(self._flags), chosen, strict=True):
+        settled = functools.cache(self._module._settled_weight)  # A cache is emptied once, and only if rows changed.
+        for number, (flags, format) in enumerate(zip(layout.split_rows(self._flags), chosen, strict=True)):
             if len(rows := flags.nonzero()[:, 0]):
-                source = self._module.table(table.name)
+                table, source = layout.tables[number], layout.view(settled(), number)
                 rows = rows.to(source.device)
                 changes[table.name] = rows, source[rows] if format is None else _pack_rows(source, rows, format)
         self._flags.zero_()  # Only now, so that a failure above loses no change.

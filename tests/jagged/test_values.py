@@ -104,7 +104,7 @@ def test_long_segments_give_the_same_bits_each_time():
 
 
 @pytest.mark.gpu
-def test_more_than_2_to_the_31_elements():
+def test_forward_past_2_to_the_31():
     rows, offsets = 2**25 + 8, torch.tensor([0, 2**25, 2**25 + 8], dtype=torch.int32, device="cuda")
     values, lengths = torch.randn(rows, 64, dtype=torch.float16, device="cuda"), offsets.diff()
     tail, half = values[-8:].double().cpu(), torch.float16

@@ -8,6 +8,7 @@ from opspack.jagged.cumsum import checked_offsets
 from opspack.jagged.operators import operator
 from opspack.meta import sparse as meta
 from opspack.sparse import problems
+from opspack.sparse.kernels.batches import is_sound
 from opspack.sparse.kernels.indices import Check, check_indices
 
 _FATAL, _WARNING, _NONE = (0, 6), (1, 5), 3  # FBGEMM numbers each mode twice.
@@ -53,6 +54,10 @@ def _bounds_check(
         first_bags = torch.arange(features + 1, device=indices.device) * (bags // features)
     else:
         first_bags = checked_offsets(batch_offsets, bags, "B_offsets", "len(offsets) - 1")
+    if is_sound(indices.device, rows_per_table, indices, offsets, first_bags):
+        if check_mode in _WARNING:
+            warning.zero_()
+        return
     repaired = offsets.long().clamp(0, count).cummax(0).values
     repaired[-1:].fill_(count)
     # Ids before the first offset belong to no bag, so nothing reads them.

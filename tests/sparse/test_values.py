@@ -1,5 +1,7 @@
 """Each op equals its plain computation, forward and backward, on each backend."""
 
+import warnings
+
 import pytest
 import torch
 from hypothesis import given
@@ -208,6 +210,29 @@ def test_bounds_check_repairs(backend, mode):
     assert [ids.tolist(), offsets.tolist(), warning.tolist()] == (
         [t.tolist() for t in given] if mode == 3 else repaired
     )
+
+
+@pytest.mark.parametrize(("id_type", "offset_type"), [(torch.int64, torch.int32), (torch.int32, torch.int64)])
+def test_bounds_check_finds_each_lone_fault(device, id_type, offset_type):
+    sound_ids, sound_offsets = [2, -1, 0] * 7 + [8, 3] * 9, [0, 4, 21, 21, 39]
+
+    def repairs(ids, offsets):
+        ids, offsets = (
+            torch.tensor(own, dtype=dtype, device=device).repeat_interleave(2)[::2]
+            for own, dtype in ((ids, id_type), (offsets, offset_type))
+        )
+        warning = torch.tensor([7], device=device)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)
+            sparse.bounds_check_indices(torch.tensor([3, 9], device=device), ids, offsets, 1, warning)
+            opspack.check()
+        return int(warning)
+
+    assert repairs(sound_ids, sound_offsets) == 0
+    for at, value in (0, 3), (20, 3), (21, 9), (38, 9), (38, -2):
+        assert repairs([*sound_ids[:at], value, *sound_ids[at + 1 :]], sound_offsets) == 1
+    for at, value in (0, -1), (1, -4), (3, 20), (3, 40), (4, 38), (4, 40):
+        assert repairs(sound_ids, [*sound_offsets[:at], value, *sound_offsets[at + 1 :]]) == 1
 
 
 def test_bounds_check_with_a_batch_size_for_each_feature(backend):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from opspack import jagged, quantized, sparse
 from opspack.jagged.arguments import last_offset
@@ -23,6 +24,30 @@ def with_offsets(op: Op) -> Op:
 
 def with_constants(op: Op, *constants: Any) -> Op:
     return lambda *args: op(*args, *constants)
+
+
+def cumsum(op: Op, form: str) -> Op:
+    """FBGEMM also scans floats, which is what `lengths=torch.tensor([])` are."""
+
+    def run(terms: Tensor) -> Tensor:
+        if not terms.is_floating_point():
+            return op(terms)
+        if form == "complete":
+            return F.pad(terms.cumsum(-1), (1, 0))
+        sums = terms.flatten().cumsum(0)
+        return (sums if form == "inclusive" else F.pad(sums, (1, 0))[:-1]).view(terms.shape)
+
+    return run
+
+
+def permute_1D_sparse_data(permute: Tensor, lengths: Tensor, *args: Any) -> Any:
+    return sparse.permute_1D_sparse_data(permute, lengths if lengths.dim() == 1 else lengths.reshape(-1), *args)
+
+
+def segment_sum_csr(batch_size: int, csr_seg: Tensor, values: Tensor) -> Tensor:
+    if guard_or_false(batch_size == 0):  # A rank with no samples.
+        return sparse.segment_sum_csr(1, torch.zeros_like(csr_seg), values)
+    return sparse.segment_sum_csr(batch_size, csr_seg, values)
 
 
 def jagged_to_padded_dense(values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding: float) -> Tensor:

@@ -4,6 +4,7 @@ Each family of tensors (`weights`, `momentum1`, `momentum2`) lies back to back i
 `_host` and `_uvm`. `<family>_placements` and `<family>_offsets` say, for each feature, where its table's part is.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from opspack.compat.enums import EmbeddingLocation
+from opspack.tbe import residence
 
 BUFFERS = {
     EmbeddingLocation.DEVICE: "dev",
@@ -23,31 +25,41 @@ SUFFIXES = ("dev", "host", "uvm", "offsets", "placements")
 CACHE_KEYS = (
     *("cache_hash_size_cumsum", "cache_index_table_map", "cache_miss_counter"),
     *("lxu_cache_locking_counter", "lxu_cache_state", "lxu_state"),
+    *("uvm_cache_stats", "local_uvm_cache_stats"),
 )
 """FBGEMM also saves these if it has a cache."""
 
 
 class Family(NamedTuple):
-    """One flat tensor, and each table's view of it."""
+    """One flat tensor, and where each table's part of it is."""
 
     flat: Tensor
-    views: list[Tensor]
+    starts: Sequence[int]
+    shapes: Sequence[tuple[int, ...]]
     placements: list[EmbeddingLocation]
+
+    def views(self) -> list[Tensor]:
+        places = zip(self.starts, self.shapes, strict=True)
+        return [self.flat[start : start + math.prod(shape)].view(shape) for start, shape in places]
 
     def buffer(self, suffix: str) -> Tensor:
         """The live tensor that holds the tables which FBGEMM would keep in this buffer."""
         return self.flat if any(BUFFERS[own] == suffix for own in self.placements) else self.flat.new_empty(0)
 
     def save(self, features: Sequence[int]) -> dict[str, Tensor]:
-        """By suffix. A buffer is a live view if the tables are back to back already, and else a copy."""
+        """By suffix. A buffer is a live view if the tables are back to back already, and else a copy.
+
+        Tables in host memory are copied there, since the device may have no room for them.
+        """
+        stored = self._replace(flat=residence.on_host(self.flat))
         parts: dict[str, list[Tensor]] = {suffix: [] for suffix in SUFFIXES[:3]}
         ends, starts = dict.fromkeys(parts, 0), []
-        for view, suffix in zip(self.views, map(BUFFERS.__getitem__, self.placements), strict=True):
+        for view, suffix in zip(stored.views(), map(BUFFERS.__getitem__, self.placements), strict=True):
             starts.append(ends[suffix])
             ends[suffix] += view.numel()
             parts[suffix].append(view.view(-1))
         buffers = {
-            suffix: self.flat if ends[suffix] == self.flat.numel() else torch.cat([self.flat[:0], *own])
+            suffix: self.flat if ends[suffix] == self.flat.numel() else torch.cat([stored.flat[:0], *own])
             for suffix, own in parts.items()
         }
         placements = [int(self.placements[table]) for table in features]
@@ -63,7 +75,7 @@ class Family(NamedTuple):
         if not len(starts) == len(placements) == len(features):
             raise ValueError(f"{name}_offsets is for {len(starts)} features, not {len(features)}")
         found = []
-        for view, feature in zip(self.views, _first_features(features), strict=True):
+        for view, feature in zip(self.views(), _first_features(features), strict=True):
             key = f"{name}_{BUFFERS.get(placements[feature])}"
             part = saved.get(key, view[:0]).detach().flatten()[starts[feature] :][: view.numel()]
             if part.numel() != view.numel() or not part.is_floating_point():

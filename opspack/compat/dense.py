@@ -8,13 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opspack.compat import options
+from opspack.compat.base import EmbeddingModule
+from opspack.compat.empty import EmptyTables
 from opspack.compat.enums import PoolingMode, SparseType
 from opspack.compat.unsupported import refuse_options
 from opspack.tbe import ops, variable_batch
 from opspack.tbe.layout import FLOAT_NAMES, Layout, make_spec
 
 
-class DenseTableBatchedEmbeddingBagsCodegen(nn.Module):
+class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
     """FBGEMM's dense module. `weights` holds the tables back to back, and gets a dense gradient."""
 
     def __init__(
@@ -38,6 +40,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(nn.Module):
         self.weights_precision, self.output_dtype = weights_precision, output_dtype.as_int()
         self.pooling_mode, self.use_cpu, self.current_device = pooling_mode, use_cpu, device
         self.total_D, self.max_D = sum(layout.feature_dims), max(layout.feature_dims)
+        self._empty = EmptyTables([rows for rows, _ in embedding_specs], self.feature_table_map, "warn")
 
         self._sizes = [rows * dim for rows, dim in embedding_specs]
         *self.weights_physical_offsets, total = accumulate([0, *self._sizes])
@@ -60,6 +63,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(nn.Module):
     ) -> Tensor:
         sizes = batch_size_per_feature_per_rank
         weights = options.masked_weights(per_sample_weights, feature_requires_grad, indices, offsets, sizes)
+        indices = self._empty.skip(indices, offsets, sizes)
         if sizes is None:
             return self._lookup(indices, offsets, weights)
         return variable_batch.lookup(self._lookup, self._spec, indices, offsets, weights, sizes)

@@ -123,6 +123,19 @@ class EmbOptimType(enum.Enum):
     def __str__(self) -> str:
         return self.value
 
+    def state_size_table(self, D: int) -> dict[str, int]:
+        """The elements of each state in a row. FBGEMM tells them only for the optimizers of its SSD tables."""
+        sizes = {
+            "EXACT_ROWWISE_ADAGRAD": {"momentum1": 1},
+            "ROWWISE_RMSPROP_AR": {"momentum1": 1, "prev_iter": 1},
+            "PARTIAL_ROWWISE_ADAM": {"momentum1": D, "momentum2": 1},
+            "ADAM": {"momentum1": D, "momentum2": D},
+        }
+        return sizes.get(self.name, {})
+
+    def state_names(self) -> list[str]:
+        return list(self.state_size_table(1))
+
 
 class QuantizationConfig:
     def __init__(self) -> None:

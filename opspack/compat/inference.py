@@ -6,9 +6,11 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from opspack.compat import options
+from opspack.compat.base import CachingModule, effect
+from opspack.compat.empty import EmptyTables
 from opspack.compat.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -42,7 +44,7 @@ def rounded_row_size_in_bytes(
     return round_up(unpadded_row_size_in_bytes(dim, weight_ty, scale_bias_size_in_bytes), row_alignment)
 
 
-class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
+class IntNBitTableBatchedEmbeddingBagsCodegen(CachingModule):
     """FBGEMM's inference module. As there, the tables are allocated on demand and are not in the state dict."""
 
     _native: QuantizedTableBatchedEmbedding
@@ -122,6 +124,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
         )
         self.feature_table_map = list(self._native._layout.plain.feature_tables)
         self.total_D = sum(self.dims[table] for table in self.feature_table_map)
+        bounds = self._native._layout.plain.bounds
+        self._empty = EmptyTables([rows for rows, _ in shapes], self.feature_table_map, bounds)
         self._register_buffers()
 
         self.weight_initialized = False
@@ -160,11 +164,16 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
 
     @property
     def weights_dev(self) -> Tensor:
-        return self._native.weight[: 0 if self.use_cpu else None]
+        return self._native.weight[:0] if self.use_cpu else self._flat()
 
     @property
     def weights_host(self) -> Tensor:
-        return self._native.weight[: None if self.use_cpu else 0]
+        return self._flat() if self.use_cpu else self._native.weight[:0]
+
+    def _flat(self) -> Tensor:
+        if odd := [size for size in self._row_bytes if size % 4]:  # The kernels pad them, so offsets would be wrong.
+            refuse(f"weights_host or weights_dev with rows of {odd[0]} bytes", "pass row_alignment=4")
+        return self._native.weight
 
     def initialize_weights(self) -> None:
         if not self.weight_initialized:
@@ -172,7 +181,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
             self.weight_initialized = True
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "IntNBitTableBatchedEmbeddingBagsCodegen":
-        device = fn(torch.empty(0, device=self.current_device)).device
+        device, shares = effect(fn, self.current_device)
         was_meta = self.current_device.type == "meta"
         self.current_device, self.use_cpu = device, device.type == "cpu"
         super()._apply(fn, recurse)
@@ -182,7 +191,25 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
             self.initialize_weights()
         elif self.weight_initialized:
             self._native.to(device)
+        if shares and self.weight_initialized:
+            self._native.share_memory()
         return self
+
+    def move_to_device_with_cache(self, device: torch.device, cache_load_factor: float) -> None:
+        """The rows keep the alignment that they were built with."""
+        device = torch.device(device)
+        location = EmbeddingLocation.from_device_and_clf(device, cache_load_factor)
+        if location not in (EmbeddingLocation.DEVICE, EmbeddingLocation.HOST):
+            refuse(f"cache_load_factor={cache_load_factor} for quantized tables", "pass 1.0")
+        if self.current_device.type == "meta":
+            self.to_empty(device=device)
+        self.to(device).initialize_weights()
+        self.embedding_specs = [(*spec[:4], location) for spec in self.embedding_specs]
+        self.weights_physical_placements = [int(location)] * len(self.embedding_specs)
+        self.get_buffer("weights_placements").fill_(int(location))
+
+    def recompute_module_buffers(self) -> None:
+        """Does nothing, since the buffers follow every move."""
 
     def _check_initialized(self) -> None:
         if not self.weight_initialized:
@@ -200,7 +227,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
         if self.index_remappings_array.numel():
             features = options.features_of(indices, offsets, len(self.feature_table_map))
             indices = self._remap(indices, self.get_buffer("_feature_tables")[features], self.rows_per_table[features])
-        return self._native.forward(indices, offsets, weights)
+        return self._native.forward(self._empty.skip(indices, offsets), offsets, weights)
 
     def _remap(self, ids: Tensor, tables: Tensor, stored_rows: Tensor) -> Tensor:
         """The stored row of each id, or -1 if it was pruned. An id that its table's map lacks stays a bad id."""

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from opspack.compat import enums, inference
+import torch
+
+from opspack.compat import enums, helpers, inference
 from opspack.compat.communication import QuantizationContext, QuantizedCommCodec
 from opspack.compat.dense import DenseTableBatchedEmbeddingBagsCodegen
 from opspack.compat.pooled import PermutePooledEmbeddings, PermutePooledEmbeddingsSplit
-from opspack.compat.training import CACHE_WAYS, SplitTableBatchedEmbeddingBagsCodegen
-from opspack.compat.unsupported import placeholder
+from opspack.compat.training import CACHE_WAYS, DoesNotHavePrefix, SplitTableBatchedEmbeddingBagsCodegen
+from opspack.compat.unsupported import function, placeholder
 
 Names = dict[str, Any]
 
@@ -18,6 +20,10 @@ def _named(*things: Any) -> Names:
 
 def _missing(names: str) -> Names:
     return _named(*map(placeholder, names.split()))
+
+
+def _missing_functions(names: str) -> Names:
+    return {name: function(name) for name in names.split()}
 
 
 _CONFIGS = {
@@ -39,17 +45,23 @@ _COMMON = {
     "DEFAULT_SCALE_BIAS_SIZE_IN_BYTES": inference.SCALE_BIAS_BYTES,
     "get_new_embedding_location": enums.EmbeddingLocation.from_device_and_clf,
 }
-_TRAINING = {
-    **_COMMON,
-    **_MONITORING,
-    **_named(SplitTableBatchedEmbeddingBagsCodegen, DenseTableBatchedEmbeddingBagsCodegen),
-    **_named(enums.RESParams, enums.SparseType, enums.UserEnabledConfigDefinition, enums.WeightDecayMode),
+_OPTIMIZER_CONFIGS = {
+    **_named(enums.UserEnabledConfigDefinition, enums.WeightDecayMode),
     **_missing(
         "CounterBasedRegularizationDefinition CounterWeightDecayMode CowClipDefinition EmainplaceModeDefinition "
         "EnsembleModeDefinition GlobalWeightDecayDefinition GradSumDecay LearningRateMode StepMode TailIdThreshold"
     ),
+    "DoesNotHavePrefix": DoesNotHavePrefix,
+}
+_CACHE_CONFIGS = {**_named(enums.CacheAlgorithm, enums.MultiPassPrefetchConfig), "DEFAULT_ASSOC": CACHE_WAYS}
+_TRAINING = {
+    **_COMMON,
+    **_MONITORING,
+    **_OPTIMIZER_CONFIGS,
+    **_CACHE_CONFIGS,
+    **_named(SplitTableBatchedEmbeddingBagsCodegen, DenseTableBatchedEmbeddingBagsCodegen),
+    **_named(enums.RESParams, enums.SparseType),
     "OptimType": enums.EmbOptimType,
-    "DEFAULT_ASSOC": CACHE_WAYS,
     "INT8_EMB_ROW_DIM_OFFSET": 8,
     "get_available_compute_device": enums.ComputeDevice.get_available,
 }
@@ -59,29 +71,45 @@ _INFERENCE = {
     **_named(inference.rounded_row_size_in_bytes, inference.unpadded_row_size_in_bytes),
     "align_to_cacheline": lambda a: inference.round_up(a, 128),
 }
+_QUANTIZE_UTILS = {
+    **_named(enums.RoundingMode, enums.SparseType, helpers.fp32_to_bf16_with_clamp, helpers.fp32_to_fp16_with_clamp),
+    **_missing_functions("fp32_to_hfp8_with_clamp fp32_to_mx4 hfp8_to_fp32 mx4_to_float mx4_to_fp32"),
+    "fp16_to_fp32": lambda tensor: tensor.float(),
+    "bf16_to_fp32": lambda tensor: tensor.view(torch.bfloat16).float(),
+}
+_TBE_UTILS = {
+    **_named(helpers.get_device, helpers.get_table_batched_offsets_from_dense, helpers.to_device, inference.round_up),
+    **_missing_functions("b_indices dequantize_embs fake_quantize_embs generate_requests quantize_embs"),
+    **_missing("TBERequest"),
+}
 
 MODULES: dict[str, Names] = {
     "": {"__version__": "1.9.0+opspack", "__variant__": "opspack", "open_source": True},
     "permute_pooled_embedding_modules": _named(PermutePooledEmbeddings),
     "permute_pooled_embedding_modules_split": _named(PermutePooledEmbeddingsSplit),
-    "quantize_comm": _named(QuantizationContext, QuantizedCommCodec),
-    "quantize_utils": _named(enums.RoundingMode),
+    "quantize_comm": _named(QuantizationContext, QuantizedCommCodec) | _QUANTIZE_UTILS,
+    "quantize_utils": _QUANTIZE_UTILS,
     "runtime_monitor": _MONITORING,
     "sparse_ops": {},
     "split_embedding_configs": _CONFIGS,
+    "split_embedding_inference_converter": _missing("SplitEmbInferenceConverter"),
+    "split_embedding_utils": _TBE_UTILS,
     "split_table_batched_embeddings_ops": _TRAINING | _INFERENCE,
     "split_table_batched_embeddings_ops_common": _COMMON,
     "split_table_batched_embeddings_ops_inference": _INFERENCE,
     "split_table_batched_embeddings_ops_training": _TRAINING,
     "tbe": {},
-    "tbe.cache": {},
+    "tbe.cache": _CACHE_CONFIGS,
+    "tbe.cache.cache_config": _CACHE_CONFIGS,
     "tbe.cache.kv_embedding_ops_inference": _missing("KVEmbeddingInference"),
-    "tbe.config": _COMMON,
+    "tbe.config": _COMMON | _OPTIMIZER_CONFIGS,
     "tbe.config.embedding_config": _COMMON,
+    "tbe.config.optimizer_config": _OPTIMIZER_CONFIGS,
     "tbe.monitoring": _MONITORING,
     "tbe.ssd": _SSD,
     "tbe.ssd.training": _SSD,
     "tbe.ssd.utils": {},
     "tbe.ssd.utils.partially_materialized_tensor": _missing("PartiallyMaterializedTensor"),
+    "tbe.utils": _TBE_UTILS,
 }
 """By path below `fbgemm_gpu`, parents first."""

@@ -12,9 +12,9 @@ from opspack import jagged, quantized, sparse, transfer
 from opspack.compat import adapters, pooled, unsupported
 
 KERNELS: dict[str, adapters.Op] = {
-    "asynchronous_complete_cumsum": jagged.asynchronous_complete_cumsum,
-    "asynchronous_exclusive_cumsum": jagged.asynchronous_exclusive_cumsum,
-    "asynchronous_inclusive_cumsum": jagged.asynchronous_inclusive_cumsum,
+    "asynchronous_complete_cumsum": adapters.cumsum(jagged.asynchronous_complete_cumsum, "complete"),
+    "asynchronous_exclusive_cumsum": adapters.cumsum(jagged.asynchronous_exclusive_cumsum, "exclusive"),
+    "asynchronous_inclusive_cumsum": adapters.cumsum(jagged.asynchronous_inclusive_cumsum, "inclusive"),
     "offsets_range": jagged.offsets_range,
     "jagged_1d_to_dense": jagged.jagged_1d_to_dense,
     "jagged_2d_to_dense": jagged.jagged_2d_to_dense,
@@ -41,13 +41,13 @@ KERNELS: dict[str, adapters.Op] = {
     "jagged_index_select_2d_forward_v2": adapters.jagged_index_select_2d,
     "stacked_jagged_1d_to_dense": adapters.stacked_jagged_to_dense,
     "stacked_jagged_2d_to_dense": adapters.stacked_jagged_to_dense,
-    "permute_1D_sparse_data": sparse.permute_1D_sparse_data,
+    "permute_1D_sparse_data": adapters.permute_1D_sparse_data,
     "permute_2D_sparse_data": sparse.permute_2D_sparse_data,
     "permute_2D_sparse_data_input1D": sparse.permute_2D_sparse_data_input1D,
     "block_bucketize_sparse_features": sparse.block_bucketize_sparse_features,
     "invert_permute": sparse.invert_permute,
     "expand_into_jagged_permute": sparse.expand_into_jagged_permute,
-    "segment_sum_csr": sparse.segment_sum_csr,
+    "segment_sum_csr": adapters.segment_sum_csr,
     "keyed_jagged_index_select_dim1": sparse.keyed_jagged_index_select_dim1,
     "jagged_unique_indices": sparse.jagged_unique_indices,
     "regroup_keyed_tensor": sparse.regroup_keyed_tensor,

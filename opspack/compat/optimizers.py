@@ -41,14 +41,18 @@ def check(kind: EmbOptimType, args: OptimizerArgs) -> None:
     """Raises for what opspack lacks, and warns of what FBGEMM takes but does not act on."""
     if kind not in _CLASSES:
         refuse(f"optimizer={kind!r}", f"use one of {', '.join(known.name for known in _CLASSES)}")
-    mode = WeightDecayMode(args.weight_decay_mode)
-    if mode > WeightDecayMode.DECOUPLE:
-        refuse(f"weight_decay_mode={mode!r}", "use NONE, L2 or DECOUPLE")
-    used = options(kind, args)
+    mode, used = check_mode(args), options(kind, args)
     for name in "weight_decay", "max_norm":
         if getattr(args, name) and not used.get(name):
             message = f"{name}={getattr(args, name)} has no effect with {kind.name} and weight_decay_mode={mode.name}"
             warnings.warn(f"{message}, here as in FBGEMM", stacklevel=3)
+
+
+def check_mode(args: OptimizerArgs) -> WeightDecayMode:
+    mode = WeightDecayMode(args.weight_decay_mode)
+    if mode > WeightDecayMode.DECOUPLE:
+        refuse(f"weight_decay_mode={mode!r}", "use NONE, L2 or DECOUPLE")
+    return mode
 
 
 def counts_steps(kind: EmbOptimType) -> bool:

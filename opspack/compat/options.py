@@ -84,18 +84,23 @@ def describe(shapes: Sequence[Sequence[int]], features: Sequence[int]) -> dict[s
     }
 
 
-def features_of(indices: Tensor, offsets: Tensor, features: int, batch_sizes: BatchSizes | None = None) -> Tensor:
-    """The feature of each id. One that lies in no bag gets the nearest."""
+def features_of(
+    indices: Tensor, offsets: Tensor, features: int, batch_sizes: BatchSizes | None = None, nearest: bool = True
+) -> Tensor:
+    """The feature of each id. One that lies in no bag gets the nearest, or else -1 or `features`."""
     bags = offsets.shape[0] - 1
     batches = [bags // features] * features if batch_sizes is None else [sum(own) for own in batch_sizes]
     first_bags = upload(list(accumulate([0, *batches])), offsets.device).clamp(0, bags)
-    return feature_of_ids(offsets, first_bags, indices.shape[0]).clamp(0, features - 1)
+    found = feature_of_ids(offsets, first_bags, indices.shape[0])
+    return found.clamp(0, features - 1) if nearest else found
 
 
 def masked_weights(
     weights: Tensor | None, wanted: Tensor | None, indices: Tensor, offsets: Tensor, batch_sizes: BatchSizes | None
 ) -> Tensor | None:
-    """Per-sample weights whose gradient is zero for each feature whose entry of `wanted` is."""
+    """Floating-point per-sample weights, whose gradient is zero for each feature whose entry of `wanted` is."""
+    if isinstance(weights, Tensor) and not (weights.is_floating_point() or weights.is_complex()):
+        return weights.float()
     if weights is None or wanted is None or not weights.requires_grad:
         return weights
     trains = wanted.to(weights.device)[features_of(indices, offsets, wanted.shape[0], batch_sizes)] != 0

@@ -1,5 +1,6 @@
 """FBGEMM's ways to reorder pooled embeddings, which keep their plan in tensors where opspack keeps it on the host."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -72,10 +73,12 @@ def kt_regroup_arguments(
             latest[key] = [source, output, column, at, width, -sum(map(len, groups)) if key in latest else 0]
             rows.append(latest[key])
     in_widths, out_widths = [sum(own) for own in lengths], [sum(piece[2] for piece in own) for own in located]
-    permutes, in_shapes, out_shapes = (
-        torch.tensor(numbers, dtype=torch.int32, device="cpu").to(embs.device, non_blocking=embs.is_cuda)
-        for numbers in (rows, in_widths, out_widths)
-    )
+    # Inference tensors have no version, so their plan would be read back from the device on every use.
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+        permutes, in_shapes, out_shapes = (
+            torch.tensor(numbers, dtype=torch.int32, device="cpu").to(embs.device, non_blocking=embs.is_cuda)
+            for numbers in (rows, in_widths, out_widths)
+        )
     if _is_readable(permutes):
         _plan([permutes, in_shapes], lambda: spell(in_widths, located))
     return permutes, in_shapes, out_shapes, out_widths

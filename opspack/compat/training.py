@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from opspack.compat import checkpoint, optimizers, options
+from opspack.compat.base import CachingModule, effect
 from opspack.compat.checkpoint import Family
+from opspack.compat.empty import EmptyTables
 from opspack.compat.enums import (
     BoundsCheckMode,
     CacheAlgorithm,
@@ -26,7 +28,7 @@ from opspack.optim.group import check_options
 from opspack.runtime.pages import prefer_huge
 from opspack.sparse.bounds import checked
 from opspack.sparse.select import spread, upload
-from opspack.tbe import residence, variable_batch
+from opspack.tbe import cache, residence, variable_batch
 from opspack.tbe.module import TableBatchedEmbedding
 from opspack.tbe.rules import RULES
 from opspack.tbe.variable_batch import BatchSizes
@@ -39,9 +41,14 @@ _MANAGED = (EmbeddingLocation.MANAGED, EmbeddingLocation.MANAGED_CACHING)
 _TUNABLE = ("lr", "eps", "beta1", "beta2", "weight_decay")
 
 
-class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
+class DoesNotHavePrefix(ValueError):
+    """The optimizer has no state of the name that `get_states` was given."""
+
+
+class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
     """FBGEMM's training module. Its tables start as zeros, and backward updates them. See docs/fbgemm.md."""
 
+    _FIXED = (*CachingModule._FIXED, "optimizer", "stochastic_rounding", "weights_precision")
     _native: TableBatchedEmbedding
     _optimizer: RowOptimizer
 
@@ -112,8 +119,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         )
         optimizers.check(optimizer, self.optimizer_args)
 
-        on_host = any(location in _MANAGED for location in self._locations)
-        if EmbeddingLocation.MANAGED_CACHING in self._locations:
+        on_host = not enforce_hbm and any(location in _MANAGED for location in self._locations)
+        if on_host and EmbeddingLocation.MANAGED_CACHING in self._locations:
             if cache_algorithm != CacheAlgorithm.LRU:
                 refuse(f"cache_algorithm={cache_algorithm!r}", "use LRU")
             if cache_precision not in (None, weights_precision):
@@ -138,6 +145,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         self.feature_table_map, self.dims = list(layout.feature_tables), [dim for _, dim in self._shapes]
         self.total_D, self.max_D = sum(layout.feature_dims), max(self.dims)
         self.total_hash_size = sum(rows for rows, _ in self._shapes)
+        self._empty = EmptyTables([rows for rows, _ in self._shapes], self.feature_table_map, layout.bounds)
         self.placeholder_autograd_tensor = nn.Parameter(torch.zeros(0, device=self.current_device))
         constants = {
             **options.describe(self._shapes, self.feature_table_map),
@@ -177,12 +185,24 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         if saved is not None and device.type != "meta":
             self._optimizer.load_state_dict(saved)
         self.current_device, self.use_cpu = device, device.type == "cpu"
+        if rows := cache.find(native.weight):
+            # TorchRec loads optimizer state through views that it took at the start. The cache must notice that.
+            rows._watched += tuple(self._optimizer._states[native.weight].buffers[1:])  # type: ignore[assignment]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._native._on_host:  # Else the state would return to the host at the first update, leaving views behind.
+            self._place(self.current_device, self.get_learning_rate())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SplitTableBatchedEmbeddingBagsCodegen":
         """The tables follow a change of device. Their dtype is `weights_precision`, whatever the model's."""
-        device = fn(torch.empty(0, device=self.current_device)).device
+        device, shares = effect(fn, self.current_device)
         if device != self.current_device:
             self._place(device, self.get_learning_rate())
+        if shares:
+            self._native.share_memory()
+            for buffer in self._optimizer._states[self._native.weight].buffers:
+                buffer.share_memory_()
         super()._apply(fn, recurse)
         for name, tensor in options.describe(self._shapes, self.feature_table_map).items():  # `to_empty` loses them.
             setattr(self, name, tensor.to(device))
@@ -206,11 +226,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         if not torch.compiler.is_compiling():
             native.weight.requires_grad_(self.placeholder_autograd_tensor.requires_grad)
         weights = options.masked_weights(per_sample_weights, feature_requires_grad, indices, offsets, sizes)
-        output = native.forward(indices, offsets, weights, sizes)
+        output = native.forward(self._empty.skip(indices, offsets, sizes), offsets, weights, sizes)
+        if output.requires_grad and not torch.compiler.is_compiling() and _ddp_awaits(self.placeholder_autograd_tensor):
+            output = output + self.placeholder_autograd_tensor.sum()
         if self.optimizer_args.gradient_clipping and weights is not None and weights.requires_grad:
-            output = _ClampGradient.apply(
-                output, self.optimizer_args.max_gradient
-            )  # Else the optimizer's clamp serves.
+            # For the weights' gradient. The optimizer clamps that of the tables itself.
+            output = _ClampGradient.apply(output, self.optimizer_args.max_gradient)
         if vbe_output is None and vbe_output_offsets is None:
             return output
         if vbe_output is None or vbe_output_offsets is None or sizes is None:
@@ -236,6 +257,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
 
     def reset_cache_states(self) -> None:
         """Empties the cache. Changed rows are written back first."""
+        self.flush()  # It warns if they overwrite what was written through older views.
         residence.release(self._native.weight)
 
     def _families(self) -> dict[str, Family]:
@@ -245,11 +267,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         per_element = 1 + len(RULES[state.rule].element_states)
         families = {}
         for number, flat in enumerate([weight.detach(), *state.buffers[1:]]):
-            views = layout.split(flat) if number < per_element else layout.split_rows(flat)
+            starts = layout.starts if number < per_element else layout.first_rows
+            shapes = self._shapes if number < per_element else [shape[:1] for shape in self._shapes]
             managed = EmbeddingLocation.MANAGED if number < per_element else EmbeddingLocation.DEVICE
             placements = [managed if number and own in _MANAGED else own for own in self._locations]
-            views = [view[:rows] for view, (rows, _) in zip(views, self._shapes, strict=True)]
-            families[_FAMILIES[number]] = Family(flat, views, placements)
+            families[_FAMILIES[number]] = Family(flat, starts, shapes, placements)
         return families
 
     def __getattr__(self, name: str) -> Any:
@@ -257,11 +279,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         family_name, _, part = name.partition("_")
         if family_name not in _FAMILIES or "_optimizer" not in vars(self):
             return super().__getattr__(name)
-        family = self._families().get(family_name) or Family(torch.empty(0, device=self.current_device), [], [])
-        starts = [int(view.storage_offset() - family.flat.storage_offset()) for view in family.views]
+        family = self._families().get(family_name) or Family(torch.empty(0, device=self.current_device), [], [], [])
         if part in checkpoint.BUFFERS.values():
             return family.buffer(part)
-        by_table: dict[str, list[int]] = {"offsets": starts, "placements": [int(own) for own in family.placements]}
+        by_table = {"offsets": list(family.starts), "placements": [int(own) for own in family.placements]}
         if part.removeprefix("physical_") not in by_table:
             return super().__getattr__(name)
         numbers = by_table[part.removeprefix("physical_")]
@@ -274,6 +295,11 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         family, _, part = name.partition("_")
         if family in _FAMILIES and part in checkpoint.SUFFIXES:
             refuse(f"replacing {name}", "copy into it")
+        if name == "optimizer_args" and "_optimizer" in vars(self):
+            optimizers.check_mode(value)
+            group, chosen = self._optimizer.param_groups[0], optimizers.options(self.optimizer, value)
+            check_options({**chosen, "lr": group["lr"]})
+            group.update(chosen)
         super().__setattr__(name, value)
 
     @property
@@ -283,7 +309,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
 
     def split_embedding_weights(self) -> list[Tensor]:
         self.flush()
-        return self._families()["weights"].views
+        return self._families()["weights"].views()
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
         self.reset_cache_states()
@@ -301,13 +327,13 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
             if (bad := rows[(rows < 0) | (rows >= count)]).numel():
                 raise IndexError(f"pruned_indices has {int(bad[0])}, no row of table {table}; use 0 to {count - 1}")
             for family in families:
-                family.views[table].index_fill_(0, rows.to(self.current_device), 0)
+                family.views()[table].index_fill_(0, rows.to(self.current_device), 0)
 
     def split_optimizer_states(self) -> list[list[Tensor]]:
         """For each table, its states. SGD has none, and gives an empty list."""
         self.flush()
         _, *states = self._families().values()
-        return [list(own) for own in zip(*(family.views for family in states), strict=True)]
+        return [list(own) for own in zip(*(family.views() for family in states), strict=True)]
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
         rule = RULES[self._optimizer._rule]
@@ -321,7 +347,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
 
     def get_states(self, prefix: str) -> tuple[Tensor, ...]:
         if prefix not in self._families():
-            raise ValueError(f"there is no state named {prefix!r}; use one of {list(self._families())}")
+            raise DoesNotHavePrefix(f"there is no state named {prefix!r}; use one of {list(self._families())}")
         return tuple(getattr(self, f"{prefix}_{part}") for part in ("dev", "host", "uvm", "placements", "offsets"))
 
     def get_all_states(self) -> list[tuple[Tensor, ...]]:
@@ -340,11 +366,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         for name in params_dict.keys() - _TUNABLE:
             refuse(f"updating the hyperparameter {name!r}", f"update only {', '.join(_TUNABLE)}")
         changes: dict[str, Any] = {name: value for name, value in params_dict.items() if name != "lr"}
-        args = self.optimizer_args._replace(**changes)
-        chosen = {**optimizers.options(self.optimizer, args), "lr": params_dict.get("lr", self.get_learning_rate())}
-        check_options(chosen)
-        self.optimizer_args = args
-        self._optimizer.param_groups[0].update(chosen)
+        lr = params_dict.get("lr", self.get_learning_rate())
+        check_options({"lr": lr})
+        self.optimizer_args = self.optimizer_args._replace(**changes)
+        self.set_learning_rate(lr)
 
     def set_optimizer_step(self, step: int) -> None:
         self.iter.fill_(step)
@@ -397,10 +422,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(nn.Module):
         self.reset_cache_states()
         families = self._families()
         for name, tables in found.items():
-            for view, values in zip(families[name].views, tables, strict=True):
+            for view, values in zip(families[name].views(), tables, strict=True):
                 view.copy_(values)
         if "weights" in found:
-            checkpoint.overlay_cache(families["weights"].views, saved, self.feature_table_map)
+            checkpoint.overlay_cache(families["weights"].views(), saved, self.feature_table_map)
         if "iter" in needed and "iter" in saved:
             self.iter.copy_(saved["iter"])
 
@@ -421,6 +446,12 @@ def _check_others(others: dict[str, Any], state_dtypes: dict[str, SparseType] | 
     refuse_options(**{name: others.get(name) for name in _UNSUPPORTED})
     if any(precision != SparseType.FP32 for precision in (state_dtypes or {}).values()):
         refuse(f"optimizer_state_dtypes={state_dtypes!r}", "keep the state in FP32")
+
+
+def _ddp_awaits(parameter: Tensor) -> bool:
+    """Whether this call runs inside a DistributedDataParallel that expects backward to reach `parameter`."""
+    ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return ddp is not None and id(parameter) in map(id, ddp._module_parameters)
 
 
 class _ClampGradient(torch.autograd.Function):

@@ -103,3 +103,29 @@ def test_storage_comes_on_demand():
 def test_unsupported_options_raise_by_name(name, weight_ty, location, options):
     with pytest.raises(NotImplementedError, match=name):
         IntNBit([("", ROWS, DIM, weight_ty, location)], device="cpu", **options)
+
+
+def test_moving_and_sharing(device):
+    module, tables = build()
+    assert module.share_memory().split_embedding_weights()[0][0].is_shared()
+    with pytest.raises(NotImplementedError, match=re.escape("cache_load_factor=0.5")):
+        module.move_to_device_with_cache(torch.device("cuda"), 0.5)
+    empty = copy.deepcopy(module).to("meta")
+    for own in module, empty:
+        own.move_to_device_with_cache(torch.device(device), 1.0)
+    empty.assign_embedding_weights(module.split_embedding_weights())
+    for own in module, empty:
+        check(own, [table.to(device) for table in tables])
+        assert own.weights_placements.tolist() == [EmbeddingLocation["HOST" if device == "cpu" else "DEVICE"]] * 2
+
+
+def test_no_flat_buffer_where_rows_lie_further_apart_than_row_alignment_says():
+    with pytest.raises(NotImplementedError, match="rows of 10 bytes; pass row_alignment=4"):
+        build()[0].weights_host.numel()
+
+
+def test_an_id_for_an_empty_shard_warns():
+    module = IntNBit([("", 0, DIM, SparseType.INT8, EmbeddingLocation.HOST)])
+    module.initialize_weights()
+    with pytest.warns(RuntimeWarning, match="has no rows"):
+        assert not module(torch.tensor([0]), torch.tensor([0, 1])).any()

@@ -90,3 +90,54 @@ def test_the_codec_saturates_and_undoes_its_scale():
     assert codec.decode(encoded).tolist() == [2.0**-30, 65504 / 1024]
     with pytest.raises(NotImplementedError, match=r"comm_precision=<SparseType\.MX4"):
         QuantizedCommCodec(SparseType.MX4)
+
+
+def test_the_int8_codec(device):
+    from fbgemm_gpu.quantize_comm import QuantizedCommCodec, SparseType
+
+    codec = QuantizedCommCodec(SparseType.INT8, loss_scale=8.0)
+    values, context = wave(8, 12).to(device), codec.create_context()
+    encoded = codec.encode(values, context)
+    assert (encoded.dtype, len(encoded)) == (codec.quantized_dtype, codec.calc_quantized_size(96, context))
+    rows = values.view(3, 32)
+    half_steps = (rows.amax(1, keepdim=True) - rows.amin(1, keepdim=True)) / 255 / 2
+    assert ((codec.decode(encoded, context).view(3, 32) - rows).abs() <= half_steps + 1e-6).all()
+    assert codec.decode(codec.encode(values[:0], context), context).shape == (0,)
+    with pytest.raises(ValueError, match="rows of 32, but there are 12 elements"):
+        codec.encode(values[0], context)
+
+
+def test_arguments_that_only_fbgemms_ops_take(device):
+    floats, ids = t([[0.5, 2], [1, 4]], device=device), torch.arange(3, device=device)
+    assert fbgemm.asynchronous_complete_cumsum(floats).tolist() == [[0, 0.5, 2.5], [0, 1, 5]]
+    assert fbgemm.asynchronous_complete_cumsum(floats[0, :0]).tolist() == [0]
+    assert fbgemm.asynchronous_inclusive_cumsum(floats).tolist() == [[0.5, 2.5], [3.5, 7.5]]
+    assert fbgemm.asynchronous_exclusive_cumsum(floats).tolist() == [[0, 0.5], [2.5, 3.5]]
+    assert fbgemm.segment_sum_csr(0, ids, ids[:0]).tolist() == [0, 0]
+    lengths, values, _ = fbgemm.permute_1D_sparse_data(ids.flip(0), ids[None], ids)
+    assert (lengths.tolist(), values.tolist()) == ([2, 1, 0], [1, 2, 0])
+
+
+def test_serving_reads_no_plan_back(device, monkeypatch):
+    with torch.inference_mode():
+        pooled = [tensor.detach().to(device) for tensor in POOLED]
+        plan = fbgemm.kt_regroup_arguments(pooled[0], *KEYED)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "tolist", None)
+            actual = fbgemm.permute_multi_embedding(pooled, *plan)
+    torch.testing.assert_close(actual, plain.regroup_keyed_tensor(pooled, *KEYED))
+
+
+def test_helpers():
+    from fbgemm_gpu.quantize_utils import bf16_to_fp32, fp32_to_bf16_with_clamp
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+    from fbgemm_gpu.tbe.cache import CacheAlgorithm  # noqa: F401
+    from fbgemm_gpu.tbe.config import WeightDecayMode  # noqa: F401
+    from fbgemm_gpu.tbe.utils import generate_requests, get_table_batched_offsets_from_dense
+
+    assert bf16_to_fp32(fp32_to_bf16_with_clamp(t([torch.inf]))).item() == torch.finfo(torch.bfloat16).max
+    assert EmbOptimType.PARTIAL_ROWWISE_ADAM.state_size_table(8) == {"momentum1": 8, "momentum2": 1}
+    ids, offsets = get_table_batched_offsets_from_dense(torch.arange(6).view(1, 2, 3), use_cpu=True)
+    assert (ids.tolist(), offsets.tolist()) == ([*range(6)], [0, 3, 6])
+    with pytest.raises(NotImplementedError, match="generate_requests"):
+        generate_requests()

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+import sys
 
 import pytest
 import torch
@@ -114,6 +115,7 @@ def test_rows_that_were_saved_in_fbgemms_cache_win():
     cache = {
         "cache_hash_size_cumsum": torch.tensor([-1, 0, -1, 70]),
         "lxu_cache_state": torch.tensor([[-1, 6]]),
+        "uvm_cache_stats": torch.zeros(6, dtype=torch.int64),
         "lxu_cache_weights": torch.full((2, 8), 7.0),
     }
     module.load_state_dict({**module.state_dict(), **cache})
@@ -243,3 +245,114 @@ def test_dense_without_pooling(device):
     output.sum().backward()
     assert torch.equal(output, module.weights.view(8, 6)[[4, 7, 7]])
     assert module.weights.grad.view(8, 6)[:, 0].tolist() == [0, 0, 0, 0, 1, 0, 0, 2]
+
+
+@pytest.mark.parametrize("sizes", [None, [[1], [1], [1]]])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_id_for_an_empty_shard_is_a_bad_id(device, sizes, compiled):
+    module = build(device, shapes=[(0, 4), (70, 8)], optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD)
+    if compiled:
+        module.compile(fullgraph=True, backend="aot_eager")
+    indices, offsets = torch.tensor([-1, 0, 0], device=device), torch.arange(4, device=device)
+    for _ in range(2):
+        row = module.split_embedding_weights()[1][0].clone()
+        with pytest.warns(RuntimeWarning, match=re.escape("indices[2] = 0 is for a table or shard that has no rows")):
+            output = module(indices, offsets, batch_size_per_feature_per_rank=sizes).flatten()
+            opspack.check()
+        output.sum().backward()
+        assert torch.equal(output, torch.nn.functional.pad(row, (4, 4)))
+    assert indices.tolist() == [-1, 0, 0]
+    with pytest.raises(IndexError, match="has no rows"):
+        build(device, shapes=[(0, 4), (70, 8)], bounds_check_mode=BoundsCheckMode.FATAL)(indices, offsets)
+        opspack.check()
+
+
+def test_inside_distributed_data_parallel(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    module = build()
+    other = copy.deepcopy(module)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped = torch.nn.parallel.DistributedDataParallel(module)
+        for seed in range(2):
+            inputs, grad = batch(seed)
+            wrapped(*inputs).backward(grad)
+            step(other, seed)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_equal(module, other)
+
+
+@pytest.mark.parametrize("clone", [lambda module: module, copy.deepcopy])
+def test_state_loaded_through_old_views_reaches_cached_rows(device, clone):
+    first = build(device, **ADAM)
+    second = clone(build(device, [Location.MANAGED_CACHING] * 2, cache_load_factor=1.0, **ADAM))
+    second.load_state_dict(first.state_dict())
+    for module in first, second:
+        states = module.get_optimizer_state()
+        step(module, 0)
+        module.flush()
+        for state in states:
+            state["exp_avg"].fill_(3)
+        step(module, 0)
+    assert_equal(first, second)
+
+
+def test_state_loaded_under_changed_cached_rows_warns(device):
+    module = build(device, [Location.MANAGED_CACHING] * 2, **ADAM)
+    states = module.get_optimizer_state()
+    step(module, 0)
+    states[0]["exp_avg"].zero_()
+    with pytest.warns(RuntimeWarning, match="written to while the cache held newer rows"):
+        module.reset_cache_states()
+
+
+def test_enforce_hbm_keeps_managed_tables_on_the_device(device):
+    first, second = build(device), build(device, [Location.MANAGED_CACHING] * 2, enforce_hbm=True)
+    second.load_state_dict(first.state_dict())
+    assert not second._native._on_host and second.weights_uvm.numel()
+    assert_equal(first, second)
+
+
+def test_host_tables_are_not_copied_to_the_device_to_be_saved(device):
+    module = build(device, [Location.MANAGED] * 2)
+    saved = module.state_dict()["weights_uvm"]
+    assert saved.is_cpu and torch.equal(saved, torch.cat([t.flatten() for t in module.split_embedding_weights()]).cpu())
+
+
+def test_share_memory():
+    module = build(**ADAM)
+    other = copy.deepcopy(module)
+    for seed in range(2):
+        step(module, seed)
+        step(other, seed)
+        module.share_memory()
+    assert_equal(module, other)
+    assert all(tensor.is_shared() for tensor in torch.utils._pytree.tree_leaves([contents(module), module.iter]))
+
+
+def test_assigned_settings_take_effect_or_raise():
+    module = build(**ADAM)
+    other = build(**ADAM, eps=0.5, gradient_clipping=True)
+    other.load_state_dict(module.state_dict())
+    module.optimizer_args = module.optimizer_args._replace(eps=0.5, gradient_clipping=True)
+    step(module, 0)
+    step(other, 0)
+    assert_equal(module, other)
+    module.pooling_mode = PoolingMode.SUM
+    with pytest.raises(NotImplementedError, match="changing pooling_mode"):
+        module.pooling_mode = PoolingMode.MEAN
+
+
+def test_integer_weights_are_cast():
+    module, ((indices, offsets), _) = build(), batch(0)
+    assert torch.equal(module(indices, offsets, indices), module(indices, offsets, indices.float()))
+
+
+def test_metrics_and_scripting():
+    module = build()
+    assert module.get_cache_miss_counter().tolist() == [0, 0] and module.uuid != build().uuid
+    with pytest.raises(NotImplementedError, match="gather_uvm_cache_stats"):
+        module.print_uvm_cache_stats()
+    with pytest.raises(NotImplementedError, match="script of SplitTableBatchedEmbeddingBagsCodegen"):
+        torch.jit.script(torch.nn.Sequential(module))

@@ -90,6 +90,17 @@ INLINE T block_prefix_sum(T value, T& total) {
   return before;
 }
 
+// Hides how an address in global memory came about. The compiler would otherwise redo the 64-bit arithmetic for each
+// predicated access near it, which takes five instructions an access.
+template <class T>
+INLINE T* computed_once(T* address) {
+#ifdef __CUDACC__
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
 INLINE void prefetch_to_l2(const void* address) {
 #ifdef __CUDACC__
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

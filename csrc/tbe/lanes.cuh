@@ -40,7 +40,11 @@ struct Lane {
   INLINE Lane(int dim, int slice)
       : first(slice * kSlice + (lane_id() & ((1 << group_bits(dim)) - 1)) * V), step(V << group_bits(dim)), dim(dim) {}
   INLINE int column(int vector) const { return first + vector * step; }
-  INLINE bool holds(int vector) const { return column(vector) < dim; }
+  INLINE bool holds(int vector) const { return vector * step < dim - first; }
+  template <class T>
+  INLINE T* start_in(T* row) const {
+    return kVectors > 1 ? computed_once(row + first) : row + first;
+  }
 };
 
 // A lane's 8 elements of a row, as stored. What is not loaded is 0.
@@ -50,11 +54,22 @@ struct Piece {
 
   template <Access How>
   INLINE void load(const T* row, const Lane<V>& lane, bool wanted) {
+    const T* own = lane.start_in(row);
+    const int left = wanted ? lane.dim - lane.first : 0;
+    const auto load_by = [&](int step) {
 #pragma unroll
-    for (int i = 0; i < lane.kVectors; ++i) {
-      packs[i] = Pack<T, V>::zeros();
-      if (wanted && lane.holds(i)) packs[i] = Pack<T, V>::template load<How>(row + lane.column(i));
+      for (int i = 0; i < lane.kVectors; ++i) {
+        packs[i] = Pack<T, V>::zeros();
+        if (i * step < left) packs[i] = Pack<T, V>::template load<How>(own + u64(u32(step)) * i);
+      }
+    };
+    // A constant step is part of the load instruction, which counts where a wide row is read element by element.
+    if constexpr (V == 1 && How == Access::kReadOnly) {
+      if (lane.step == 32) return load_by(32);
+      if (lane.step == 16) return load_by(16);
+      if (lane.step == 8) return load_by(8);
     }
+    load_by(lane.step);
   }
 
   INLINE float operator[](int element) const { return packs[element / V].get(element % V); }
@@ -84,9 +99,10 @@ struct Values {
   // Stores in accesses of `Unit` elements, for a row that is less aligned than V.
   template <Access How, int Unit, class T, int V>
   INLINE void store_by(T* row, const Lane<V>& lane) const {
+    T* own = lane.start_in(row);
 #pragma unroll
     for (int e = 0; e < kPerLane; e += Unit) {
-      if (lane.holds(e / V)) Pack<T, Unit>::of(at + e).template store<How>(row + lane.column(e / V) + e % V);
+      if (lane.holds(e / V)) Pack<T, Unit>::of(at + e).template store<How>(own + u64(u32(lane.step)) * (e / V) + e % V);
     }
   }
 

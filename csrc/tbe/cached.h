@@ -9,7 +9,7 @@ struct CachedRows {
   const i32* slots;  // For each row of all tables, its slot, or a negative number.
   u8* dirty;         // For each slot, whether it is newer than the host's copy.
   Weight* weight;    // [slot][pitch], as are the states per element.
-  float* states[2];
+  float* states[2];  // Null, as is `row_state`, in a cache that holds only the weights.
   float* row_state;
   i64 pitch;
 };

@@ -35,16 +35,18 @@ struct Update {
 
   // `entry` is where the row's entries start.
   INLINE RowData data_of(const Table& table, u32 row, u32 entry) const {
+    const i64 at = table.start + u64(row) * u32(table.dim);
+    RowData data{
+        weight + at, {states[0] + at, states[1] + at}, row_state + (RULE::kUpdates ? table.first_row + row : entry)};
 #if CACHED
     if (const i32 slot = cache.slots[table.first_row + row]; slot >= 0) {
-      const u64 at = u64(slot) * u32(cache.pitch);
-      return {
-          cache.weight + at, {cache.states[0] + at, cache.states[1] + at}, cache.row_state + slot, cache.dirty + slot};
+      const u64 cached = u64(slot) * u32(cache.pitch);
+      data.weight = cache.weight + cached, data.dirty = cache.dirty + slot;
+      if (cache.states[0]) data.states[0] = cache.states[0] + cached, data.states[1] = cache.states[1] + cached;
+      if (cache.row_state) data.row_state = cache.row_state + slot;
     }
 #endif
-    const i64 at = table.start + u64(row) * u32(table.dim);
-    return {
-        weight + at, {states[0] + at, states[1] + at}, row_state + (RULE::kUpdates ? table.first_row + row : entry)};
+    return data;
   }
 };
 

@@ -28,7 +28,7 @@ from opspack.optim.group import check_options
 from opspack.runtime.pages import prefer_huge
 from opspack.sparse.bounds import checked
 from opspack.sparse.select import spread, upload
-from opspack.tbe import cache, residence, variable_batch
+from opspack.tbe import residence, variable_batch
 from opspack.tbe.module import TableBatchedEmbedding
 from opspack.tbe.rules import RULES
 from opspack.tbe.variable_batch import BatchSizes
@@ -137,6 +137,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
             location="host" if on_host else "device",
             cache_rows=self._cache_rows(cache_load_factor, cache_sets, cache_reserved_memory) if on_host else None,
         )
+        # TorchRec saves and loads optimizer state through views, with no flush: FBGEMM caches only the weights.
+        native._caches_states = False
         # Not a submodule: an optimizer or DDP that found the tables among the parameters would train them too.
         vars(self)["_native"] = native
         self._place(self.current_device, learning_rate)
@@ -185,9 +187,6 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         if saved is not None and device.type != "meta":
             self._optimizer.load_state_dict(saved)
         self.current_device, self.use_cpu = device, device.type == "cpu"
-        if rows := cache.find(native.weight):
-            # TorchRec loads optimizer state through views that it took at the start. The cache must notice that.
-            rows._watched += tuple(self._optimizer._states[native.weight].buffers[1:])  # type: ignore[assignment]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -52,15 +52,18 @@ class State:
         shapes = [parameter.shape] * len(RULES[rule].element_states) + [(rows,)] * len(RULES[rule].row_states)
         dtype = torch.promote_types(parameter.dtype, torch.float32)
         self.on_host: bool = getattr(parameter, residence.HOST_ATTRIBUTE, False)
-        zeros = residence.zeros if self.on_host else pages.zeros
-        self.buffers = [
-            torch.tensor([0, seed], device=parameter.device),
-            *(zeros(shape, dtype=dtype, device=parameter.device) for shape in shapes),
-        ]
         self._cache = cache.find(parameter)  # Held, so that cached state outlives the module.
+        self.buffers = [torch.tensor([0, seed], device=parameter.device)]
+        for shape, on_host in zip(shapes, self._host_states(self.on_host), strict=True):
+            self.buffers.append((residence.zeros if on_host else pages.zeros)(shape, dtype, parameter.device))
         if self._cache:
             per_element = 1 + len(RULES[rule].element_states)
             self._cache.hold_states(self.buffers[1:per_element], self.buffers[per_element:])
+
+    def _host_states(self, on_host: bool) -> list[bool]:
+        """Which states are in host memory. One number a row is not worth a trip over the link for each cached row."""
+        rule, beside_rows = RULES[self.rule], self._cache is None or self._cache.holds_states
+        return [on_host] * len(rule.element_states) + [on_host and beside_rows] * len(rule.row_states)
 
     def flush(self) -> None:
         if self._cache:
@@ -98,7 +101,8 @@ class State:
         if self.buffers[0].device == device and self.on_host == on_host:
             return False
         counters, *states = self.buffers
-        states = [residence.moved(state, state.dtype, device) if on_host else state.to(device) for state in states]
+        placed = zip(states, self._host_states(on_host), strict=True)
+        states = [residence.moved(state, state.dtype, device) if host else state.to(device) for state, host in placed]
         self.buffers, self.on_host = [counters.to(device), *states], on_host
         return True
 

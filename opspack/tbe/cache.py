@@ -70,8 +70,8 @@ def using(weight: Tensor) -> contextlib.AbstractContextManager["RowCache | None"
 
 
 class RowCache:
-    def __init__(self, layout: Layout, weight: Tensor, capacity: int) -> None:
-        self.layout, self._device = layout, weight.device
+    def __init__(self, layout: Layout, weight: Tensor, capacity: int, holds_states: bool) -> None:
+        self.layout, self.holds_states, self._device = layout, holds_states, weight.device
         self._capacity = capacity = min(capacity, layout.total_rows)
         self._dims = sorted({table.dim for table in layout.tables})
         self._pitch = self._dims[-1] + -self._dims[-1] % 8  # So that every slot is aligned for any vector.
@@ -112,7 +112,7 @@ class RowCache:
     def hold_states(self, element_states: Sequence[Tensor], row_states: Sequence[Tensor]) -> None:
         """Keeps an optimizer's states beside the weights, in place of any other's."""
         held = [plane.host.data_ptr() for plane in self._element_states + self._row_states]
-        if held == [state.data_ptr() for state in (*element_states, *row_states)]:
+        if not self.holds_states or held == [state.data_ptr() for state in (*element_states, *row_states)]:
             return
         if self._in_graph:
             raise RuntimeError(

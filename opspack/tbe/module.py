@@ -40,6 +40,7 @@ class TableBatchedEmbedding(nn.Module):
     """
 
     _version = checkpoint.FORMAT_VERSION
+    _caches_states = True  # Whether a cached row's optimizer state is cached with it.
 
     def __init__(
         self,
@@ -196,7 +197,7 @@ class TableBatchedEmbedding(nn.Module):
         self._token = Token(torch.empty(0, device=weight.device))
         self._cache = cache.find(weight)  # Only held. A shallow copy shares it.
         if self._cache_rows and not weight.is_meta and self._cache is None:
-            self._cache = cache.RowCache(self._layout, weight, self._cache_rows)
+            self._cache = cache.RowCache(self._layout, weight, self._cache_rows, self._caches_states)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TableBatchedEmbedding":
         if self._on_host:

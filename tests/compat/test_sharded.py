@@ -22,7 +22,9 @@ CASES = [
 ]
 
 
-GPU_CASES = [*CASES, "pooled-on_host", "variable-on_host"]
+# On one GPU the default plan is row-wise.
+GPU_CASES = [case.replace("variable-default", "variable_sum-default") for case in CASES]
+GPU_CASES += ["pooled-on_host", "variable-on_host"]
 
 
 def run(ranks, folder, cases, device="cpu"):

@@ -298,13 +298,20 @@ def test_state_loaded_through_old_views_reaches_cached_rows(device, clone):
     assert_equal(first, second)
 
 
-def test_state_loaded_under_changed_cached_rows_warns(device):
-    module = build(device, [Location.MANAGED_CACHING] * 2, **ADAM)
-    states = module.get_optimizer_state()
-    step(module, 0)
-    states[0]["exp_avg"].zero_()
-    with pytest.warns(RuntimeWarning, match="written to while the cache held newer rows"):
-        module.reset_cache_states()
+@pytest.mark.parametrize("optimizer", ["ADAM", "EXACT_ROWWISE_ADAGRAD", "PARTIAL_ROWWISE_ADAM"])
+def test_old_views_of_state_are_live_without_a_flush(backend, optimizer):
+    first = build(backend, optimizer=EmbOptimType[optimizer])
+    second = build(backend, [Location.MANAGED_CACHING] * 2, cache_load_factor=1.0, optimizer=EmbOptimType[optimizer])
+    second.load_state_dict(first.state_dict())
+    seen = []
+    for module in first, second:
+        states = [state for own in module.split_optimizer_states() for state in own]
+        step(module, 0)
+        seen.append([state.clone() for state in states])
+        states[0].fill_(3)
+        step(module, 0)
+    torch.testing.assert_close(*seen, rtol=0, atol=0)
+    assert_equal(first, second)
 
 
 def test_enforce_hbm_keeps_managed_tables_on_the_device(device):

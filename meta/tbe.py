@@ -39,9 +39,17 @@ def _expect_contiguous(**tensors: Tensor) -> None:
             raise ValueError(f"{name} must be contiguous, got strides {tensor.stride()}; call .contiguous() on it")
 
 
+def _length(name: str, tensor: Tensor, device: torch.device) -> int:
+    """Of a vector of integers. Here and below, the usual case takes no further call: every lookup passes through."""
+    if tensor.dtype not in _INTEGERS or tensor.ndim != 1 or tensor.device != device:
+        _expect(name, tensor, _INTEGERS, (None,), device)
+    return tensor.numel()
+
+
 def check_weight(weight: Tensor, layout: Layout) -> None:
-    _expect("weight", weight, FLOATS, (layout.numel,), weight.device)
-    _expect_contiguous(weight=weight)
+    if weight.dtype not in FLOATS or weight.stride() != (1,) or (weight.numel() != layout.numel) is not False:
+        _expect("weight", weight, FLOATS, (layout.numel,), weight.device)
+        _expect_contiguous(weight=weight)
 
 
 def _check_count(what: str, count: int) -> None:
@@ -50,12 +58,7 @@ def _check_count(what: str, count: int) -> None:
         raise ValueError(f"there are {count} {what}, over the limit of {MAX_LOOKUPS:,} at a time; split the batch")
 
 
-def output_shape(
-    layout: Layout, indices: Tensor, offsets: Tensor, weights: Tensor | None, device: torch.device
-) -> tuple[int, int]:
-    _expect("indices", indices, _INTEGERS, (None,), device)
-    _expect("offsets", offsets, _INTEGERS, (None,), device)
-    count, bags, features = indices.shape[0], offsets.shape[0] - 1, len(layout.feature_tables)
+def _check_batch(count: int, bags: int, features: int) -> None:
     if guard_or_false(bags < 0) or statically_known_true(bags % features != 0):
         raise ValueError(
             f"offsets has {bags + 1} entries, but needs {features} x batch + 1 for {features} features; "
@@ -63,6 +66,15 @@ def output_shape(
         )
     _check_count("indices", count)
     _check_count("bags in offsets", bags)
+
+
+def output_shape(
+    layout: Layout, indices: Tensor, offsets: Tensor, weights: Tensor | None, device: torch.device
+) -> tuple[int, int]:
+    count, bags = _length("indices", indices, device), _length("offsets", offsets, device) - 1
+    features = len(layout.feature_tables)
+    if type(total := count + bags) is not int or total > MAX_LOOKUPS or bags < 0 or bags % features:
+        _check_batch(count, bags, features)
     if weights is not None:
         if not layout.pooled:
             raise ValueError(
@@ -128,7 +140,7 @@ def sort(
 
 def empty_sorted_for(layout: Layout, indices: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     scaled = weights is not None or layout.pooling == "mean"
-    return _empty_sorted(indices, indices.shape[0], scaled, len(layout.tables))
+    return _empty_sorted(indices, indices.numel(), scaled, len(layout.tables))
 
 
 def _check_sorted(lookups: list[Tensor], tables: int | None, device: torch.device) -> None:

@@ -1,5 +1,7 @@
 """Chooses which implementation of an op runs on a device, and surfaces the faults of kernels."""
 
+import functools
+import operator
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +20,9 @@ NATIVE = {"cuda": "cuda", "cpu": "cpu"}
 
 _warned: set[str] = set()
 
+type_of = functools.cache(operator.attrgetter("type"))
+"""`device.type`, which torch formats anew, through a C++ stream, each time it is read."""
+
 
 @dataclass(frozen=True)
 class Backends(Generic[P, R]):
@@ -29,7 +34,7 @@ class Backends(Generic[P, R]):
 
     def __call__(self, device: torch.device, /, *args: P.args, **kwargs: P.kwargs) -> R:
         faults.poll_gpus()
-        kind = device.type
+        kind = type_of(device)
         if backend := NATIVE.get(kind):
             try:
                 result: R = getattr(self, backend)(*args, **kwargs)

@@ -53,13 +53,16 @@ def register(count: int, describe: Describe) -> int:
 
 def slot(device: torch.device, warning: bool = False) -> int:
     """The address that a kernel on `device` reports an error to, or a warning."""
-    if device.type != "cuda":
-        return ctypes.addressof(_thread.record) + _SLOT_BYTES * warning
-    if device not in _gpu_records:
-        record = _Record.from_address(driver.pinned(device, ctypes.sizeof(_Record)))
-        record[:] = [0] * len(record)
-        _gpu_records.setdefault(device, record)
-    return ctypes.addressof(_gpu_records[device]) + _SLOT_BYTES * warning
+    record = _gpu_records.get(device)
+    if record is None:
+        record = _new_gpu_record(device) if device.type == "cuda" else _thread.record
+    return ctypes.addressof(record) + _SLOT_BYTES * warning
+
+
+def _new_gpu_record(device: torch.device) -> ctypes.Array[ctypes.c_uint64]:
+    record = _Record.from_address(driver.pinned(device, ctypes.sizeof(_Record)))
+    record[:] = [0] * len(record)
+    return _gpu_records.setdefault(device, record)
 
 
 def report(code: int, position: int, value: int) -> None:

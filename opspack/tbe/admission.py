@@ -19,7 +19,7 @@ _KEYS = Layout.of(make_spec([Table("keys", 1 << KEY_BITS, 1)], None, pooling="no
 
 
 class Moves(NamedTuple):
-    """Rows, counted over all tables, and their slots. `span` holds 0 and how many there are."""
+    """Rows, counted over all tables, and their slots. `span` holds 0 and how many there are; later rows are 0."""
 
     rows: Tensor
     slots: Tensor
@@ -31,7 +31,7 @@ def new_round(device: torch.device, room: int) -> tuple[Tensor, Moves, Moves]:
     """`Round`, and empty lists of incoming and of outgoing moves."""
     round_ = torch.zeros(_ROUND_WORDS, dtype=torch.int64, device=device)
     incoming, outgoing = (
-        Moves(round_.new_empty(room), round_.new_empty(room), round_.new_empty(room, dtype=torch.int32), span)
+        Moves(round_.new_zeros(room), round_.new_empty(room), round_.new_empty(room, dtype=torch.int32), span)
         for span in (round_[:2], round_[2:4])
     )
     return round_, incoming, outgoing
@@ -48,7 +48,7 @@ def _on_cuda(lookups: Lookups, capacity: int, fields: tuple[int, ...], lists: li
     def in_address_order(moves: Moves) -> Moves:
         order = Sorted(*empty_sorted_for(_KEYS, moves.keys, None))
         embedding_kernels.sort(_KEYS, Lookups(moves.keys, moves.span, None), order)
-        rows, slots = torch.empty_like(moves.rows), torch.empty_like(moves.slots)
+        rows, slots = torch.zeros_like(moves.rows), torch.empty_like(moves.slots)
         launch(
             "order", room, *(t.data_ptr() for t in (order.entries, moves.span, moves.rows, moves.slots, rows, slots))
         )

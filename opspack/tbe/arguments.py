@@ -63,20 +63,20 @@ def layout_fields(layout: Layout, device: torch.device) -> tuple[int, ...]:
 
 
 def batch_size(layout: Layout, offsets: Tensor) -> int:
-    return (offsets.shape[0] - 1) // len(layout.feature_tables)
+    return (offsets.numel() - 1) // len(layout.feature_tables)
 
 
 def lookup_fields(layout: Layout, lookups: Lookups, reporting: bool) -> tuple[int, ...]:
     """`Layout` and `Lookups` of `layout.h`. Only the forward is `reporting`, so that a fault surfaces once."""
     indices, offsets, weights = lookups
     device = indices.device
-    offset_faults = slot(device) if reporting else 0
-    id_faults = slot(device, layout.bounds == "warn") if reporting and layout.bounds != "ignore" else 0
-    return (
-        *layout_fields(layout, device),
-        *(indices.data_ptr(), offsets.data_ptr(), address(weights), indices.shape[0], batch_size(layout, offsets)),
-        *(offset_faults, id_faults, first_code(layout)),
-    )
+    offset_faults = id_faults = code = 0
+    if reporting:
+        offset_faults, code = slot(device), first_code(layout)
+        if layout.bounds != "ignore":
+            id_faults = slot(device, True) if layout.bounds == "warn" else offset_faults
+    batch = (indices.data_ptr(), offsets.data_ptr(), address(weights), indices.numel(), batch_size(layout, offsets))
+    return *layout_fields(layout, device), *batch, offset_faults, id_faults, code
 
 
 def lookup_macros(layout: Layout, lookups: Lookups) -> dict[str, Define]:
@@ -103,12 +103,13 @@ def merge_fields(first: Sorted, second: Sorted, source_shift: int, merged: Sorte
 def update_fields(layout: Layout, gradient: Gradient, target: Target) -> tuple[int, ...]:
     """`Update` of `update.h`."""
     grad = gradient.output_grad
-    states = [*target.element_states, None, None][:2]
+    first, second = (*target.element_states, None, None)[:2]
+    optional = gradient.factor, target.weight, first, second, target.row_state, target.settings, target.counters
     return (
         *layout_fields(layout, grad.device),
         *sorted_fields(gradient.lookups),
         *(grad.data_ptr(), grad.stride(0)),
-        *map(address, (gradient.factor, target.weight, *states, target.row_state, target.settings, target.counters)),
+        *[0 if tensor is None else tensor.data_ptr() for tensor in optional],
     )
 
 

@@ -1,6 +1,7 @@
 """Sizes the grids and workspaces of the CUDA embedding kernels, and launches them. Nothing here waits for the GPU."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -40,6 +41,7 @@ class _Shape:
         self.slices = sum(_ceil_div(dim, _SLICE) for dim in dims)
         self.lanes_per_lookup = sum(arguments.group_lanes(dim) * _ceil_div(dim, _SLICE) for dim in dims) / len(dims)
         self.widest = max(dims)
+        self.smallest_chunk = max(16 // _ceil_div(self.widest, _SLICE), 2)
         self.table_dims = sum(table.dim for table in layout.tables)
         self.sort_passes = max(
             _ceil_div((table.rows - 1 | 1).bit_length(), _SORT_DIGIT_BITS) for table in layout.tables
@@ -49,7 +51,7 @@ class _Shape:
         grad_vectors = [_vector(table.dim, layout.width) for table in layout.tables]
         for table, column in zip(layout.feature_tables, layout.columns, strict=True):
             grad_vectors[table] = _vector(grad_vectors[table], column)
-        self.grad_vectors = frozenset(grad_vectors)
+        self.grad_vectors, self.widest_grad_vector = frozenset(grad_vectors), max(grad_vectors)
 
 
 _shape = functools.cache(_Shape)
@@ -64,9 +66,10 @@ def _vectors(wanted: frozenset[int], element_size: int, misalignment: int) -> in
 def _workspace(device: torch.device, *sizes: int) -> tuple[Tensor, list[int]]:
     """One allocation, to be held until the launches are queued, and the addresses of regions of `sizes` bytes."""
     memory = torch.empty(sum(sizes) + 128 * len(sizes), dtype=torch.uint8, device=device)
-    starts = [memory.data_ptr()]
-    for size in sizes[:-1]:
-        starts.append(starts[-1] + size + -size % 128)
+    start, starts = memory.data_ptr(), []
+    for size in sizes:
+        starts.append(start)
+        start += size + -size % 128
     return memory, starts
 
 
@@ -121,11 +124,20 @@ def _grid_by_bag(layout: Layout, batch: int) -> tuple[int, int, int]:
     return _ceil_div(tiles * _shape(layout).lanes, arguments.V1_WARPS), 32 * arguments.V1_WARPS, tiles
 
 
+def _v2_blocks(steps: int, slices: int, wave: int) -> int:
+    """The blocks that v2 hands out by work. A lane group gets about _V2_STEPS lookups or bags, or as few as 4.
+
+    With the block that each slice adds, they make whole waves: a last wave of a few blocks takes as long as a full one.
+    """
+    waves = max((steps // _V2_STEPS + slices + wave // 2) // wave, _ceil_div(2 * slices, wave))
+    return max(1, min(steps // 4, waves * wave - slices))
+
+
 def forward(
     layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: Cache | None
 ) -> None:
     shape = _shape(layout)
-    count, bags = lookups.indices.shape[0], lookups.offsets.shape[0] - 1
+    count, bags = lookups.indices.numel(), lookups.offsets.numel() - 1
     batch = arguments.batch_size(layout, lookups.offsets)
     multiprocessors = cuda.multiprocessors(weight.device)
     if not layout.pooled:
@@ -136,9 +148,8 @@ def forward(
     elif (choose_version(layout, batch, count) if version == "auto" else version) == "v1":
         _read_rows("forward_v1", _grid_by_bag(layout, batch), layout, lookups, weight, output, cache)
     elif batch:
-        # A lane group gets _V2_STEPS lookups or bags, or as few as 4 until the GPU is full.
         steps = int((count + bags) * shape.lanes_per_lookup) // _V2_THREADS
-        blocks = max(1, steps // _V2_STEPS, min(steps // 4, 1024 // _V2_THREADS * multiprocessors))
+        blocks = _v2_blocks(steps, shape.slices, 1024 // _V2_THREADS * multiprocessors)
         _read_rows("forward_v2", (blocks + shape.slices, _V2_THREADS, blocks), layout, lookups, weight, output, cache)
 
 
@@ -150,39 +161,53 @@ def weights_grad(
     )
 
 
-def compile_sort(layout: Layout, lookups: Lookups) -> dict[str, cuda.Kernel]:
-    """The kernels that sort this batch, by step."""
-    # One block may get all of a small batch, so the bound on the whole matters as much as the one on the mean.
-    small = lookups.indices.shape[0] <= min(len(layout.tables), 8) * _SORT_TILE
-    macros = {"SMALL": small, "POOLED": layout.pooled, **arguments.lookup_macros(layout, lookups)}
-    steps = ["small"] if small else ["clear", "keys", "count", "move"]
-    return {step: cuda.kernel(lookups.indices.device, "tbe/sort.cu", f"tbe_sort_{step}", **macros) for step in steps}
+def is_small(layout: Layout, indices: Tensor) -> bool:
+    """One block may get all of a small batch, so the bound on the whole matters as much as the one on the mean."""
+    return indices.numel() <= min(len(layout.tables), 8) * _SORT_TILE
+
+
+def compile_sort(layout: Layout, lookups: Lookups) -> list[cuda.Kernel]:
+    """The one kernel that sorts this batch if it is small, or else those that clear, make keys, count and move."""
+    device, macros = lookups.indices.device, arguments.lookup_macros(layout, lookups)
+    if is_small(layout, lookups.indices):
+        return [cuda.kernel(device, "tbe/sort.cu", "tbe_sort_small", SMALL=True, POOLED=layout.pooled, **macros)]
+    names = "tbe_sort_clear", "tbe_sort_keys", "tbe_sort_count", "tbe_sort_move"
+    return [cuda.kernel(device, "tbe/sort.cu", name, SMALL=False, POOLED=layout.pooled, **macros) for name in names]
+
+
+def _sort_fields(layout: Layout, lookups: Lookups, result: Sorted) -> tuple[int, ...]:
+    return *arguments.lookup_fields(layout, lookups, reporting=False), *arguments.sorted_fields(result)
+
+
+def prepare_small_sort(layout: Layout, lookups: Lookups, result: Sorted) -> Callable[[], None]:
+    """All of the sort of a small batch but the launch, which the returned function makes."""
+    (kernel,) = compile_sort(layout, lookups)
+    workspace, spare = _workspace(lookups.indices.device, result.entries.nbytes, result.scales.nbytes)
+    fields = *_sort_fields(layout, lookups, result), *spare, 0, 0, 0, 0, 0
+
+    def launch(_held: object = (lookups, result, workspace)) -> None:
+        kernel(len(layout.tables), _SORT_THREADS, *fields)
+
+    return launch
 
 
 def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
-    device, count, tables = lookups.indices.device, lookups.indices.shape[0], len(layout.tables)
-    kernels = compile_sort(layout, lookups)
-    fields = *arguments.lookup_fields(layout, lookups, reporting=False), *arguments.sorted_fields(result)
-    spare_sizes = result.entries.nbytes, result.scales.nbytes
-
-    def launch(step: str, blocks: int, *rest: int) -> None:
-        kernels[step](blocks, _SORT_THREADS, *fields, *rest)
-
-    if "small" in kernels:
-        _held, spare = _workspace(device, *spare_sizes)
-        launch("small", tables, *spare, 0, 0, 0, 0, 0)
-        return
+    if is_small(layout, lookups.indices):
+        return prepare_small_sort(layout, lookups, result)()
+    device, count, tables = lookups.indices.device, lookups.indices.numel(), len(layout.tables)
+    clear, make_keys, count_digits, move = compile_sort(layout, lookups)
+    fields, spare_sizes = _sort_fields(layout, lookups, result), (result.entries.nbytes, result.scales.nbytes)
     blocks, bins, passes = count // _SORT_TILE + tables, 1 << _SORT_DIGIT_BITS, _shape(layout).sort_passes
-    bundle_bits = max(3, blocks.bit_length() // 2 - 1)
+    bundle_bits = max(3, blocks.bit_length() // 2 + 1)
     bundles = (blocks >> bundle_bits) + tables + 1
     _held, (*regions, counts) = _workspace(
         device, *spare_sizes, 16 * blocks, 2 * bins * blocks, 4 * bins * bundles * passes
     )
-    launch("clear", bundles * passes, *regions, counts, 0, 0)
+    clear(bundles * passes, _SORT_THREADS, *fields, *regions, counts, 0, 0)
     for number in range(passes):
-        rest = *regions, counts + 4 * bins * bundles * number, bundle_bits, number
-        launch("count" if number else "keys", blocks, *rest)
-        launch("move", blocks, *rest)
+        own = *fields, *regions, counts + 4 * bins * bundles * number, bundle_bits, number
+        (count_digits if number else make_keys)(blocks, _SORT_THREADS, *own)
+        move(blocks, _SORT_THREADS, *own)
 
 
 def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> None:
@@ -195,25 +220,22 @@ def update(layout: Layout, gradient: Gradient, target: Target, cache: Cache | No
     shape, grad = _shape(layout), gradient.output_grad
     device, count, tables = grad.device, gradient.lookups.entries.shape[0], len(layout.tables)
     # The vector width sets the order of sums, so it must not depend on where the gradient happens to lie.
-    vector_bytes = min(16, max(shape.grad_vectors) * grad.element_size())
-    if grad.data_ptr() % vector_bytes or grad.stride(0) * grad.element_size() % vector_bytes:
+    element_size, addresses = grad.element_size(), 0
+    if (grad.data_ptr() | grad.stride(0) * element_size) % min(16, shape.widest_grad_vector * element_size):
         grad = grad.clone(memory_format=torch.contiguous_format)
         gradient = gradient._replace(output_grad=grad)
-    element_size, addresses = grad.element_size(), 0
     if target.weight is not None:
-        element_size = max(element_size, target.weight.element_size())
-        addresses = functools.reduce(int.__or__, map(address, target.element_states), target.weight.data_ptr())
-    macros = {
-        "VECTORS": _vectors(shape.grad_vectors, element_size, addresses % 16),
-        "WIDE": shape.widest > _SLICE,
-        "PLACE": "u32" if grad.shape[0] * grad.stride(0) + layout.width < 2**32 else "u64",
-        **arguments.update_macros(layout, gradient, target, cache is not None),
-    }
+        element_size, addresses = max(element_size, target.weight.element_size()), target.weight.data_ptr()
+        for state in target.element_states:
+            addresses |= state.data_ptr()
+    macros = arguments.update_macros(layout, gradient, target, cache is not None)
+    macros["VECTORS"] = _vectors(shape.grad_vectors, element_size, addresses % 16)
+    macros["WIDE"] = shape.widest > _SLICE
+    macros["PLACE"] = "u32" if grad.shape[0] * grad.stride(0) + layout.width < 2**32 else "u64"
     plan = cuda.kernel(device, "tbe/update.cu", "tbe_update_plan", **macros)
     run = cuda.kernel(device, "tbe/update.cu", "tbe_update", **macros)
 
-    smallest = max(16 // _ceil_div(shape.widest, _SLICE), 2)
-    chunks = min(count // smallest, _UPDATE_WANTED_CHUNKS + 2 * count // _UPDATE_CHUNK) + tables
+    chunks = min(count // shape.smallest_chunk, _UPDATE_WANTED_CHUNKS + 2 * count // _UPDATE_CHUNK) + tables
     # Floats for partial sums: two rows a chunk, but no more than 16 bytes a lookup once chunks fill the GPU.
     ample = max(2 * _SLICE * count // _UPDATE_CHUNK + 1, 2 * _UPDATE_WANTED_CHUNKS * min(shape.widest, 1024))
     room = min(2 * shape.widest * chunks, ample)

@@ -1,6 +1,7 @@
 """The contents of a `RowGradient`: one part for each lookup that backward has passed through."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +10,7 @@ from opspack.tbe import ops
 from opspack.tbe.layout import Layout
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
     """The `gradient` argument of the ops, with a guard on the one tensor in it that is not ours."""
 
     output_grad: Tensor
@@ -35,7 +35,7 @@ class Part:
 
     def times(self, factor: Tensor) -> "Part":
         """Scaling waits for the update kernel, because the output's gradient may be shared with other nodes."""
-        return replace(self, factor=factor if self.factor is None else self.factor * factor)
+        return self._replace(factor=factor if self.factor is None else self.factor * factor)
 
     def clamped(self, limit: float) -> "Part":
         grad = self.tensors()[0]
@@ -65,9 +65,9 @@ class Contents:
             output_grad = torch.cat([part.tensors()[0] for part in self.parts])
             # A factor that all parts share, such as a loss scale, stays one number.
             factor = self.parts[0].factor if all(part.factor is self.parts[0].factor for part in self.parts) else None
-            parts = self.parts if factor is None else [replace(part, factor=None) for part in self.parts]
+            parts = self.parts if factor is None else [part._replace(factor=None) for part in self.parts]
             lookups = _merge(parts, len(layout.feature_tables) if layout.pooled else 1)
-            self.parts = [replace(Part.of([output_grad, *lookups]), factor=factor)]
+            self.parts = [Part.of([output_grad, *lookups])._replace(factor=factor)]
         return self.parts[0].tensors() if self.parts else None
 
 

@@ -26,6 +26,24 @@ def check_trains(module, device):
     twin.check()
 
 
+def test_backward_uses_the_batch_that_autograd_saved(backend):
+    module, (indices, offsets) = plain.build(SHAPES, backend), plain.draw(ROWS, 8, 5, backend)
+    tables = plain.tables_of(module)
+    (3 * plain.lookup(tables, indices, offsets)).sum().backward()
+    twice = module(indices, offsets).sum()
+    twice.backward(retain_graph=True)
+    twice.backward()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        from_copies = module(indices, offsets).sum()
+    spoiled = module(indices, offsets).sum()
+    indices.zero_()
+    from_copies.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        spoiled.backward()
+    for found, table in zip(plain.dense_grads(module), tables, strict=True):
+        plain.assert_close(found, table.grad)
+
+
 def test_initial_weights():
     table = TableBatchedEmbedding([Table("a", 3, 1), Table("b", 400, 64)]).table("b")
     assert table.abs().max() <= 0.05 and table.std().item() == pytest.approx(0.05 / 3**0.5, rel=0.03)

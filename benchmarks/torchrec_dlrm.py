@@ -16,10 +16,12 @@ import statistics
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from benchmarks import timing
 from benchmarks.workloads import WORKLOADS
 
 STEPS = {"cuda": 16, "cpu": 2}  # In a round.
@@ -28,7 +30,7 @@ DENSE_FEATURES, BOTTOM, TOP = 13, [512, 256, 128], [512, 512, 256, 1]
 _REPLY = "reply: "  # Libraries print too.
 
 
-def build_step(device):
+def build_step(device, batch_size=None):
     """A function that trains on the next batch and returns the loss."""
     import torchrec
     from torch.distributed.optim import _apply_optimizer_in_backward
@@ -39,6 +41,7 @@ def build_step(device):
     torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = True
     workload = WORKLOADS["criteo"].on(device.type)
+    workload = replace(workload, batch=batch_size or workload.batch)
     keys = [f"f{number}" for number in range(len(workload.shapes))]
     tables = [
         torchrec.EmbeddingBagConfig(shape.rows, shape.dim, f"t_{key}", feature_names=[key])
@@ -73,8 +76,8 @@ def build_step(device):
     return step
 
 
-def serve(library, device):
-    """Warms up, then times a round for each line of input."""
+def serve(library, device, batch_size):
+    """Warms up, then answers each line of input: an empty one with a round's time, and any other with kernel time."""
     if library == "opspack":
         importlib.import_module("opspack.compat").install()
     elif (libtorch := Path(torch.__file__).parent / "lib/libtorch.so").exists():
@@ -83,13 +86,22 @@ def serve(library, device):
     os.environ.update(dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo"))
     backend = "nccl" if device.type == "cuda" else "gloo"
     torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
-    step = build_step(device)
-    for steps in itertools.chain([WARM_UP], (STEPS[device.type] for _ in sys.stdin)):
+    step = build_step(device, batch_size)
+
+    def time_round(steps):
         start = time.perf_counter()
         loss = float([step() for _ in range(steps)][-1])
         if device.type == "cuda":
             torch.cuda.synchronize()
-        print(f"\n{_REPLY}{json.dumps([(time.perf_counter() - start) / steps * 1e3, loss])}", flush=True)
+        return (time.perf_counter() - start) / steps * 1e3, loss
+
+    def time_kernels():
+        timing.profile_gpu(step, result := timing.Result("", "", library, "cuda", 0, 0))
+        return [result.kernel_us / 1e3]
+
+    answers = (time_kernels() if line.strip() else time_round(STEPS[device.type]) for line in sys.stdin)
+    for answer in itertools.chain([time_round(WARM_UP)], answers):
+        print(f"\n{_REPLY}{json.dumps(answer)}", flush=True)
     torch.distributed.destroy_process_group()
 
 
@@ -101,9 +113,9 @@ def _reply(worker):
 
 
 @contextlib.contextmanager
-def warm_workers(device):
+def warm_workers():
     libraries = ["opspack", "fbgemm"] if importlib.util.find_spec("fbgemm_gpu") else ["opspack"]
-    command = [sys.executable, "-m", "benchmarks.torchrec_dlrm", "--device", device, "--serve"]
+    command = [sys.executable, "-m", "benchmarks.torchrec_dlrm", *sys.argv[1:], "--serve"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(subprocess.Popen([*command, name], **pipes)) for name in libraries}
@@ -114,27 +126,30 @@ def warm_workers(device):
         yield workers
 
 
-def compare(workers):
+def compare(workers, what, rounds, request=""):
     times = {name: [] for name in workers}
-    for _, (name, worker) in itertools.product(range(ROUNDS), workers.items()):
-        print(file=worker.stdin, flush=True)
+    for _, (name, worker) in itertools.product(range(rounds), workers.items()):
+        print(request, file=worker.stdin, flush=True)
         times[name].append(_reply(worker)[0])
     medians = {name: statistics.median(own) for name, own in times.items()}
     for name, own in times.items():
-        print(f"{name}: {medians[name]:.2f} ms a step (rounds from {min(own):.2f} to {max(own):.2f})")
+        print(f"{name}, {what}: {medians[name]:.2f} ms a step (rounds from {min(own):.2f} to {max(own):.2f})")
     print(f"lead: {medians['fbgemm'] / medians['opspack']:.2f}x" if "fbgemm" in medians else "FBGEMM is not installed")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--batch", type=int, help="samples in a step (default: the workload's)")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.serve:
-        serve(arguments.serve, arguments.device)
+        serve(arguments.serve, arguments.device, arguments.batch)
         return
-    with warm_workers(arguments.device) as workers:
-        compare(workers)
+    with warm_workers() as workers:
+        compare(workers, "wall clock", ROUNDS)
+        if arguments.device == "cuda":
+            compare(workers, "kernel time", 3, "kernels")
 
 
 if __name__ == "__main__":

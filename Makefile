@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNEL_TESTS := not compile and not demo and not serving and not compat and not composition and not past_2
 
-.PHONY: demo test lint bench sanitize sanitize-gpu
+.PHONY: demo test differential lint bench sanitize sanitize-gpu
 
 # make demo ARGS=path/to/u.data
 demo: $(VENV)/.base
@@ -11,6 +11,12 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# Every op against its reference on DRAWS seeds: `make differential ARGS="-m gpu"`. `make test` takes the first few.
+DRAWS ?= 1000
+differential: $(VENV)/.dev
+	OPSPACK_DRAWS=$(DRAWS) OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal \
+	  tests/differential -k "not emulated" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,33 @@
+"""Catches a kernel that writes beside its output, or leaves part of it unwritten."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+
+MARGIN = 4096  # Bytes.
+POISON = 0xFF  # NaN in every floating dtype.
+
+
+@contextlib.contextmanager
+def guarding():
+    """Poisons each output and workspace, and checks afterwards that nothing was written on either side of it."""
+    buffers = []
+
+    def new_empty(like, *shape, dtype=None, device=None):
+        shape, dtype, device = (
+            shape if isinstance(shape[0], int) else shape[0],
+            dtype or like.dtype,
+            device or like.device,
+        )
+        size = math.prod(shape) * dtype.itemsize
+        buffers.append(torch.full((size + 2 * MARGIN,), POISON, dtype=torch.uint8, device=device))
+        empty = torch.empty(0, dtype=dtype, device=device)
+        return empty.set_(buffers[-1].untyped_storage(), MARGIN // dtype.itemsize, shape)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "new_empty", new_empty)
+        yield
+    for buffer in buffers:
+        assert buffer.is_meta or torch.cat([buffer[:MARGIN], buffer[-MARGIN:]]).eq(POISON).all(), "a stray write"

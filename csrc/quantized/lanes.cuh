@@ -30,7 +30,7 @@ struct Lane {
         step(kChunkColumns << group_bits),
         dim(dim),
         stride(storage.stride),
-        table(weight + storage.start) {
+        table(computed_once(weight + storage.start)) {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       chunks[i] = (kInteger ? kHeaderBytes : 0) + (column(i) < dim ? u32(column(i)) * kBits / 8 : 0);
@@ -90,11 +90,12 @@ struct Sum {
 
   INLINE float total(int e) const { return L::kInteger ? terms[e] * (kUnit / float(1 << place(e))) + bias : terms[e]; }
 
-  // Moves the bias into the terms. Apart, the two grow with opposite signs, and a long bag would lose digits.
-  INLINE void join() {
+  // The terms, with the bias moved into them. Apart, the two grow with opposite signs, and a long bag would lose digits.
+  INLINE float* settled() {
 #pragma unroll
     for (int e = 0; L::kInteger && e < L::kColumns; ++e) terms[e] += bias * (float(1 << place(e)) / kUnit);
     bias = 0.0f;
+    return terms;
   }
 
   INLINE void store(OUTPUT* row, const L& lane, float factor) const {

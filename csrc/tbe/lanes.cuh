@@ -91,6 +91,8 @@ struct Values {
     for (int e = 0; e < kPerLane; ++e) at[e] += scale * piece[e];
   }
 
+  INLINE float* settled() { return at; }
+
   INLINE void scale(float factor) {
 #pragma unroll
     for (int e = 0; e < kPerLane; ++e) at[e] *= factor;

@@ -7,7 +7,7 @@
 
 // Rows that a lane group has in flight. A row that is read element by element takes a register for each.
 template <int V>
-constexpr int kDepthFor = V == 1 ? 3 : 4;
+constexpr int kDepthFor = V > 1 ? 4 : sizeof(WEIGHT) == 2 ? 3 : 2;
 
 // Calls `visit(position, piece, weight)` for a lane group's `range` of lookups, in order. The whole warp calls it, with
 // a range per group. To keep the groups in step it also visits positions past the range, with a piece of zeros.

@@ -14,6 +14,7 @@ from opspack.quantized.layout import PackedLayout
 from opspack.runtime import cpu, cuda, driver
 from opspack.runtime.dispatch import Backends
 from opspack.tbe import arguments, reference
+from opspack.tbe.cuda import shared_blocks
 from opspack.tbe.records import Lookups
 
 # These mirror constants of the CUDA kernels.
@@ -63,16 +64,13 @@ def _on_cuda(layout: PackedLayout, lookups: Lookups, weight: Tensor, output: Ten
     if weight.data_ptr() % 16:
         raise ValueError(f"weight starts {weight.data_ptr() % 16} bytes past a multiple of 16; pass weight.clone()")
     count, bags = lookups.indices.shape[0], lookups.offsets.shape[0] - 1
-    multiprocessors = cuda.multiprocessors(device)
     if plain.pooled:
-        # A lane group gets _STEPS lookups or bags, or as few as 4 until the GPU is full.
-        steps = int((count + bags) * shape.lanes_per_lookup) // _THREADS
-        split = max(1, steps // _STEPS, min(steps // 4, 1024 // _THREADS * multiprocessors))
+        split = shared_blocks(device, (count + bags) * shape.lanes_per_lookup, shape.slices, _STEPS)
         name, threads, blocks = "forward", _THREADS, split + shape.slices if bags else 0
     else:
         name, threads, split = "forward_unpooled", _UNPOOLED_THREADS, shape.group_bits
         lanes = -(-count // _UNPOOLED_RUN) << split
-        blocks = max(-(-lanes // threads), min(-(-bags // threads), multiprocessors))
+        blocks = max(-(-lanes // threads), min(-(-bags // threads), cuda.multiprocessors(device)))
     macros = {"OUTPUT": output.dtype, "KINDS": shape.kinds, **arguments.lookup_macros(plain, lookups)}
     kernel = cuda.kernel(
         device, f"quantized/{name}.cu", f"quantized_{name}", OUTPUT_VECTOR=shape.output_vector, **macros

@@ -124,12 +124,14 @@ def _grid_by_bag(layout: Layout, batch: int) -> tuple[int, int, int]:
     return _ceil_div(tiles * _shape(layout).lanes, arguments.V1_WARPS), 32 * arguments.V1_WARPS, tiles
 
 
-def _v2_blocks(steps: int, slices: int, wave: int) -> int:
-    """The blocks that v2 hands out by work. A lane group gets about _V2_STEPS lookups or bags, or as few as 4.
+def shared_blocks(device: torch.device, lanes: float, slices: int, each: int) -> int:
+    """The blocks that `share.cuh` hands out by work, where all lookups and bags together take `lanes` lanes.
 
-    With the block that each slice adds, they make whole waves: a last wave of a few blocks takes as long as a full one.
+    A lane group gets about `each` of them, or as few as 4 until the GPU is full. With the block that each slice adds,
+    the blocks make whole waves: a last wave of a few takes as long as a full one.
     """
-    waves = max((steps // _V2_STEPS + slices + wave // 2) // wave, _ceil_div(2 * slices, wave))
+    steps, wave = int(lanes) // _V2_THREADS, 1024 // _V2_THREADS * cuda.multiprocessors(device)
+    waves = max((steps // each + slices + wave // 2) // wave, _ceil_div(2 * slices, wave))
     return max(1, min(steps // 4, waves * wave - slices))
 
 
@@ -139,8 +141,8 @@ def forward(
     shape = _shape(layout)
     count, bags = lookups.indices.numel(), lookups.offsets.numel() - 1
     batch = arguments.batch_size(layout, lookups.offsets)
-    multiprocessors = cuda.multiprocessors(weight.device)
     if not layout.pooled:
+        multiprocessors = cuda.multiprocessors(weight.device)
         # A warp takes 32 rows, or fewer if they are wide or too few to fill the GPU.
         rows = max(1, min(32, 8192 // layout.width, count // (16 * multiprocessors)), 32 // shape.lanes_per_lookup)
         blocks = max(_ceil_div(count, 4 * int(rows)), min(_ceil_div(bags, 128), multiprocessors))
@@ -148,8 +150,7 @@ def forward(
     elif (choose_version(layout, batch, count) if version == "auto" else version) == "v1":
         _read_rows("forward_v1", _grid_by_bag(layout, batch), layout, lookups, weight, output, cache)
     elif batch:
-        steps = int((count + bags) * shape.lanes_per_lookup) // _V2_THREADS
-        blocks = _v2_blocks(steps, shape.slices, 1024 // _V2_THREADS * multiprocessors)
+        blocks = shared_blocks(weight.device, (count + bags) * shape.lanes_per_lookup, shape.slices, _V2_STEPS)
         _read_rows("forward_v2", (blocks + shape.slices, _V2_THREADS, blocks), layout, lookups, weight, output, cache)
 
 

@@ -32,10 +32,12 @@ sanitize: $(VENV)/.dev
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 	$(BIN)/python -m pytest -q --capture=sys -m "not gpu" -k "cpu and not emulator and $(KERNEL_TESTS)" $(ARGS)
 
-# The CUDA kernels under compute-sanitizer. torch's caching allocator would hide overruns.
+# The CUDA kernels under compute-sanitizer. torch's caching allocator would hide overruns, and cuda-bindings finds
+# the driver's functions by calls that may fail. The kernels with mangled names are torch's; initcheck must see them.
+OURS := --kernel-name-exclude kns=_Z
 sanitize-gpu: $(VENV)/.dev
-	for tool in memcheck racecheck initcheck; do \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	for tool in "memcheck $(OURS)" "racecheck $(OURS)" initcheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 \
 	    $(BIN)/python -m pytest -q -m gpu -k "not graph and $(KERNEL_TESTS)" $(ARGS) || exit 1; \
 	done
 

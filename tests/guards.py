@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 
 import pytest
 import torch
@@ -13,6 +14,9 @@ POISON = 0xFF  # NaN in every floating dtype.
 @contextlib.contextmanager
 def guarding():
     """Poisons each output and workspace, and checks afterwards that nothing was written on either side of it."""
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING"):  # Margins and poison would blind compute-sanitizer.
+        yield
+        return
     buffers = []
 
     def new_empty(like, *shape, dtype=None, device=None):

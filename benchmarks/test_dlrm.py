@@ -14,6 +14,8 @@ from torch import nn
 from benchmarks.tbe_contenders import Fbgemm, Opspack, Torch
 from benchmarks.workloads import WORKLOADS
 
+BATCHES = 4
+
 
 def mlp(*widths):
     layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
@@ -35,18 +37,37 @@ class Dense(nn.Module):
         return F.binary_cross_entropy_with_logits(logits[:, 0].float(), clicks)
 
 
+def graphed(step):
+    """The same steps, with a CUDA graph for each of the rotating batches."""
+    graphs = [torch.cuda.CUDAGraph() for _ in range(BATCHES)]
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in graphs:
+            step()
+    for graph in graphs:
+        with torch.cuda.graph(graph, pool, stream):
+            step()
+    rotation = itertools.cycle(graphs)
+    return lambda: next(rotation).replay()
+
+
 @pytest.mark.parametrize("name", ["opspack", "fbgemm", "torch"])
-def test_dlrm_step(request, measure, device, name):
+@pytest.mark.parametrize("launch", ["eagerly", "from a CUDA graph"])
+def test_dlrm_step(request, measure, device, launch, name):
     """opspack's lookup is part of the compiled graph. The others feed the same compiled dense part."""
+    if launch != "eagerly" and (device != "cuda" or name == "torch"):
+        pytest.skip("needs a CUDA device, and a step that does not wait for it")
     if name == "fbgemm":
         request.getfixturevalue("fbgemm")
     torch.manual_seed(0)
+    torch.compiler.reset()
     workload = WORKLOADS["criteo"].on(device)
     tables = {"opspack": Opspack, "fbgemm": Fbgemm, "torch": Torch}[name](workload, device)
     dense = Dense(len(workload.shapes), workload.shapes[0].dim).to(device)
     optimizer = torch.optim.SGD(dense.parameters(), lr=0.01)
     inputs = torch.randn(workload.batch, 13, device=device), torch.rand(workload.batch, device=device).round()
-    rotation = itertools.cycle([workload.draw(device) for _ in range(4)])
+    rotation = itertools.cycle([workload.draw(device) for _ in range(BATCHES)])
     whole = torch.compile(lambda indices, offsets: dense(tables.module(indices, offsets), *inputs), fullgraph=True)
     after_lookup = torch.compile(dense, fullgraph=True)
 
@@ -58,7 +79,7 @@ def test_dlrm_step(request, measure, device, name):
         optimizer.step()
         optimizer.zero_grad()
 
-    measure("DLRM step", "criteo", name, step, 0)
+    measure(f"DLRM step, launched {launch}", "criteo", name, step if launch == "eagerly" else graphed(step), 0)
 
 
 FIRST_STEP = """

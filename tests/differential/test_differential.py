@@ -22,6 +22,8 @@ CASES = {**embeddings.CASES, **jagged.CASES, **sparse.CASES, **transfer.CASES, *
 """A key is the public names that the case covers and then its variant, joined by dashes."""
 
 BUDGETS = {"cpu": 2**17, "emulated": 2**14, "cuda": 2**18}
+# The emulator's builds would double the time of the short run.
+BACKENDS = ["cpu", "emulated", CUDA] if "OPSPACK_DRAWS" in os.environ else ["cpu", CUDA]
 
 
 def seeds_by_style():
@@ -31,7 +33,7 @@ def seeds_by_style():
     return [range(max(start, seeds.start), min(start + DRAWS_PER_STYLE, end)) for start in starts]
 
 
-@pytest.mark.parametrize("backend", ["cpu", "emulated", CUDA], indirect=True)
+@pytest.mark.parametrize("backend", BACKENDS, indirect=True)
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("seeds", seeds_by_style(), ids=lambda seeds: f"from{seeds.start}")
 def test_agrees(request, monkeypatch, backend, name, seeds):

@@ -1,6 +1,7 @@
 """Every family gives the same results in threads, on side streams, in workers, and whatever state the cache is in."""
 
 import os
+import site
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -199,4 +200,5 @@ def test_a_cut_cuda_entry_is_compiled_again(tmp_path, monkeypatch):
 def test_kernels_compile_without_a_writable_home(device, tmp_path):
     """The home is a file, since permissions do not stop root."""
     (tmp_path / "home").touch()
-    assert "Set OPSPACK_CACHE_DIR" in finish(start(device, HOME=str(tmp_path / "home")))
+    process = start(device, HOME=str(tmp_path / "home"), PYTHONUSERBASE=site.getuserbase())
+    assert "Set OPSPACK_CACHE_DIR" in finish(process)

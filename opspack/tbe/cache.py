@@ -167,11 +167,15 @@ class RowCache:
 
     def empty(self) -> None:
         """Flushes, and forgets every row, so that the host's copy may be written to."""
+        if not self._used:  # Or a loop over `table(name)` would clear a slot for every row, once for each table.
+            self._may_be_dirty = False
+            return host_memory.wait_for(self._device)
         self.flush()
         with self.in_order():
             self._slots.fill_(-1)
             self._owners.fill_(-1)
             self._stamps.zero_()
+        self._used = self._in_graph
 
     def stats(self) -> CacheStats:
         with self.in_order():

@@ -108,7 +108,7 @@ def _divide(ids: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _check_reference(r: Request) -> None:
-    code, total = problems.BUCKETIZE, r.lengths.sum()
+    code, total = problems.BUCKETIZE, r.lengths.long().clamp(max=len(r.ids) + 1).sum()  # No sum wraps round.
     report_first(code + problems.BAD_LENGTH, r.lengths < 0, r.lengths)
     report_first(code + problems.TOO_MANY_IDS, total > len(r.ids), total, len(r.ids))
     report_first(code + problems.BAD_BLOCK_SIZE, r.block_sizes < 0, r.block_sizes)
@@ -118,7 +118,7 @@ def _check_reference(r: Request) -> None:
             code + problems.BAD_BLOCK_COUNT, (blocks < 1) | (blocks >= 2**31) | (blocks % r.world != 0), blocks
         )
     if r.batch_sizes is not None:
-        bags = r.batch_sizes.sum()
+        bags = r.batch_sizes.long().clamp(max=len(r.lengths) + 1).sum()
         report_first(code + problems.BAD_BATCH_SIZE, r.batch_sizes < 0, r.batch_sizes)
         report_first(code + problems.BATCH_MISMATCH, bags != len(r.lengths), bags, len(r.lengths))
 

@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 KERNEL_TESTS := not compile and not demo and not serving and not compat and not composition and not past_2
+GPU_TOOLS := memcheck racecheck initcheck
 
-.PHONY: demo test differential lint bench sanitize sanitize-gpu
+.PHONY: demo test differential lint bench sanitize sanitize-gpu $(GPU_TOOLS)
 
 # make demo ARGS=path/to/u.data
 demo: $(VENV)/.base
@@ -32,14 +33,13 @@ sanitize: $(VENV)/.dev
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 	$(BIN)/python -m pytest -q --capture=sys -m "not gpu" -k "cpu and not emulator and $(KERNEL_TESTS)" $(ARGS)
 
-# The CUDA kernels under compute-sanitizer. torch's caching allocator would hide overruns, and cuda-bindings finds
-# the driver's functions by calls that may fail. The kernels with mangled names are torch's; initcheck must see them.
-OURS := --kernel-name-exclude kns=_Z
-sanitize-gpu: $(VENV)/.dev
-	for tool in "memcheck $(OURS)" "racecheck $(OURS)" initcheck; do \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 \
-	    $(BIN)/python -m pytest -q -m gpu -k "not graph and $(KERNEL_TESTS)" $(ARGS) || exit 1; \
-	done
+# The CUDA kernels under compute-sanitizer. torch's caching allocator would hide overruns, and cuda-bindings finds the
+# driver's functions by calls that may fail. The kernels with mangled names are torch's, which only initcheck must see.
+sanitize-gpu: $(GPU_TOOLS)
+$(GPU_TOOLS): $(VENV)/.dev
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --target-processes all --report-api-errors no \
+	  $(if $(filter initcheck,$@),,--kernel-name-exclude kns=_Z) --error-exitcode 1 \
+	  $(BIN)/python -m pytest -q -m gpu -k "not graph and not isolation and $(KERNEL_TESTS)" $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

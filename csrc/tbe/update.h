@@ -6,6 +6,8 @@
 #include "tbe/rules.h"
 #include "tbe/sorted.h"
 
+static_assert(RULE::kStates <= 2, "the kernels pass on two states per element at most");
+
 // Where a row and its states are.
 struct RowData {
   WEIGHT* weight;

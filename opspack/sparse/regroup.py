@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opspack.meta import sparse as meta
-from opspack.runtime.eager import unobserved
+from opspack.runtime.eager import refuse_tangents, unobserved
 from opspack.sparse.kernels.columns import gather_columns, gathers
 from opspack.sparse.plan import spell
 
@@ -52,6 +52,7 @@ class _Regroup(torch.autograd.Function):
 
 def regroup(inputs: Sequence[Tensor], plan: str, transposed: bool = False) -> list[Tensor]:
     """Runs a plan that `spell` has made."""
+    refuse_tangents(*inputs)
     if unobserved(*inputs):
         return list(_Regroup.apply(plan, transposed, *inputs))
     return _regroup(list(inputs), plan, transposed)

@@ -1,6 +1,5 @@
 """The lookup for eager calls that nothing observes: the bodies of the ops, without the dispatcher or a `Token`."""
 
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opspack.meta import tbe as meta
-from opspack.runtime.dispatch import NATIVE, type_of
+from opspack.runtime.dispatch import NATIVE, address, type_of
 from opspack.runtime.eager import unobserved
 from opspack.runtime.sources import CompilerMissingError
 from opspack.tbe import cuda, ops
@@ -18,6 +17,12 @@ from opspack.tbe.parts import Contents, Part
 from opspack.tbe.records import Lookups, Sorted
 
 
+def _place(indices: Tensor, offsets: Tensor, weights: Tensor | None) -> tuple[int, ...]:
+    """What must not change before a ready launch: hooks may move saved tensors, and a graph needs memory of its own."""
+    capturing = indices.is_cuda and torch.cuda.is_current_stream_capturing()
+    return indices.data_ptr(), offsets.data_ptr(), address(weights), capturing
+
+
 class _ReadySort(NamedTuple):
     """The sort of a small CUDA batch, made ready by the forward.
 
@@ -25,7 +30,7 @@ class _ReadySort(NamedTuple):
     thread goes cold too if it waits long. So backward is left only the launch.
     """
 
-    batch: tuple[Tensor, Tensor, Tensor | None]
+    place: tuple[int, ...]
     launch: Callable[[], None]
     result: tuple[Tensor, Tensor, Tensor]
 
@@ -38,7 +43,7 @@ class _ReadySort(NamedTuple):
             launch = cuda.prepare_small_sort(layout, Lookups.of(indices, offsets, weights), Sorted(*result))
         except CompilerMissingError:  # Backward's own sort falls back to the reference.
             return None
-        return cls((indices, offsets, weights), launch, result)
+        return cls(_place(indices, offsets, weights), launch, result)
 
 
 class _Lookup(torch.autograd.Function):
@@ -58,7 +63,7 @@ class _Lookup(torch.autograd.Function):
         if ctx.needs_input_grad[3] or torch.is_grad_enabled() or not unobserved(grad):
             return ops.lookup_backward(ctx, grad)
         indices, offsets, weights, _ = ctx.saved_tensors
-        if ready and all(map(operator.is_, (indices, offsets, weights), ready.batch)):  # Hooks may give back copies.
+        if ready and ready.place == _place(indices, offsets, weights):
             ready.launch()
             lookups = ready.result
         else:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opspack.meta import transfer as meta
+from opspack.runtime.eager import refuse_tangents
 from opspack.transfer import rows
 
 
@@ -105,6 +106,7 @@ _select.register_autograd(_select_backward, setup_context=_setup_context)
 
 
 def _refuse_gradients(op: str, dst: Tensor, values: Tensor) -> None:
+    refuse_tangents(dst, values)
     if torch.is_grad_enabled() and (dst.requires_grad or values.requires_grad):
         raise RuntimeError(
             f"{op}_ has no gradient, but {'dst' if dst.requires_grad else 'values'} has requires_grad=True; "
@@ -166,9 +168,11 @@ def masked_index_select_(
 
 def masked_index_put(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None = None) -> Tensor:
     """`masked_index_put_` on a copy of `dst`, differentiable in `dst` and `values`. The last duplicate always wins."""
+    refuse_tangents(dst, values)
     return _put(dst, indices, values, count)
 
 
 def masked_index_select(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None = None) -> Tensor:
     """`masked_index_select_` on a copy of `dst`, differentiable in `dst` and `values`."""
+    refuse_tangents(dst, values)
     return _select(dst, indices, values, count)

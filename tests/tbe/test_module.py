@@ -29,10 +29,14 @@ def check_trains(module, device):
 def test_backward_uses_the_batch_that_autograd_saved(backend):
     module, (indices, offsets) = plain.build(SHAPES, backend), plain.draw(ROWS, 8, 5, backend)
     tables = plain.tables_of(module)
-    (3 * plain.lookup(tables, indices, offsets)).sum().backward()
+    (4 * plain.lookup(tables, indices, offsets)).sum().backward()
     twice = module(indices, offsets).sum()
     twice.backward(retain_graph=True)
     twice.backward()
+    moved, old = module(indices, offsets).sum(), indices.data
+    indices.data = old.clone()
+    old.zero_()
+    moved.backward()
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
         from_copies = module(indices, offsets).sum()
     spoiled = module(indices, offsets).sum()

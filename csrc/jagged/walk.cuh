@@ -40,10 +40,12 @@ INLINE void walk(const Map& map, i64 first, int rows, i64* sources, i64* picks) 
   if (u64(high - low) < kThreads) {  // The segments share the threads out, and no row needs a search.
     const int shift = __clz(u32(high - low)) - __clz(kThreads - 1), step = 1 << shift;
     const i64 segment = low + (threadIdx.x >> shift);
-    if (segment <= high && segment < map.segments()) {
-      const i64 begin = map.bound(segment) - first;
-      const int end = clamp(map.bound(segment + 1) - first, 0, rows);
-      for (int i = clamp(begin, 0, rows) + (threadIdx.x & (step - 1)); i < end;) {
+    const bool exists = segment <= high && segment < map.segments();
+    const i64 begin = exists ? map.bound(segment) - first : 0;
+    const int start = clamp(begin, 0, rows), end = exists ? clamp(map.bound(segment + 1) - first, 0, rows) : 0;
+    // Offsets that decrease, which a checker reports, would give a row to two segments. The tile then has no sources.
+    if (Map::kRegular || !__syncthreads_or(end < start)) {
+      for (int i = start + (threadIdx.x & (step - 1)); i < end;) {
         const Run run = map.source(segment, i - begin);
         const int stop = i + lesser<i64>(run.count, end - i), stride = run.source < 0 ? 0 : step;
 #pragma unroll 1

@@ -213,6 +213,22 @@ def _to_copy(self: RowGradient, dtype: Any = None, device: Any = None, **options
     return RowGradient(Contents(self._contents.spec, parts), dtype, device)
 
 
+@_handles(aten.new_empty_strided.default)
+def _new_empty(self: RowGradient, size: Any, stride: Any, dtype: Any = None, device: Any = None, **options: Any) -> Any:
+    """With `copy_`, this is how autograd copies a gradient that a hook or a debugger still refers to."""
+    if not _is_lazy(self) or (tuple(size), tuple(stride), device or self.device) != (self.shape, (1,), self.device):
+        return NotImplemented
+    return RowGradient(Contents(self._contents.spec), dtype or self.dtype, self.device)
+
+
+@_handles(aten.copy_.default)
+def _copy(self: Any, source: Any, non_blocking: bool = False) -> Any:
+    if _summed_parts(self, source) is None or self.device != source.device:
+        return NotImplemented
+    self._contents.parts = list(source._contents.parts)
+    return self
+
+
 @_handles(aten.zero_.default)
 def _zero(self: RowGradient) -> RowGradient:
     self._contents.parts, self._contents.dense = [], None

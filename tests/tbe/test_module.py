@@ -48,6 +48,15 @@ def test_backward_uses_the_batch_that_autograd_saved(backend):
         plain.assert_close(found, table.grad)
 
 
+def test_a_gradient_that_a_hook_keeps_stays_unreduced(device):
+    module, kept = plain.build(SHAPES, device), []
+    module.weight.register_hook(kept.append)
+    check_trains(module, device)
+    assert module.weight.grad.to_dense().any() and torch.equal(module.weight.grad.to_dense(), kept[0].to_dense())
+    module.weight.grad.zero_()
+    assert kept[0].to_dense().any()
+
+
 def test_initial_weights():
     table = TableBatchedEmbedding([Table("a", 3, 1), Table("b", 400, 64)]).table("b")
     assert table.abs().max() <= 0.05 and table.std().item() == pytest.approx(0.05 / 3**0.5, rel=0.03)

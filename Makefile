@@ -35,11 +35,15 @@ sanitize: $(VENV)/.dev
 
 # The CUDA kernels under compute-sanitizer. torch's caching allocator would hide overruns, and cuda-bindings finds the
 # driver's functions by calls that may fail. The kernels with mangled names are torch's, which only initcheck must see.
+# These tests launch every kernel, on good and bad input. The others spend many minutes in torch's own kernels.
+GPU_TESTS ?= tests/differential tests/*/test_errors.py tests/*/test_lookup.py tests/tbe/test_bad_input.py \
+  tests/tbe/test_variable_batch.py tests/jagged/test_conversion.py tests/sparse/test_values.py \
+  tests/quantized/test_update.py tests/quantized/test_codec.py tests/transfer/test_masked.py
 sanitize-gpu: $(GPU_TOOLS)
 $(GPU_TOOLS): $(VENV)/.dev
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --target-processes all --report-api-errors no \
 	  $(if $(filter initcheck,$@),,--kernel-name-exclude kns=_Z) --error-exitcode 1 \
-	  $(BIN)/python -m pytest -q -m gpu -k "not graph and not isolation and $(KERNEL_TESTS)" $(ARGS)
+	  $(BIN)/python -m pytest -q -m gpu -k "not graph and $(KERNEL_TESTS)" $(GPU_TESTS) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -48,5 +48,5 @@ class CachingModule(EmbeddingModule):
 
 def effect(fn: Callable[[Tensor], Tensor], device: torch.device) -> tuple[torch.device, bool]:
     """Where a function that `Module._apply` was given puts a tensor on `device`, and whether in shared memory."""
-    probe = fn(torch.empty(1, device=device))
+    probe = fn(torch.zeros(1, device=device))
     return probe.device, probe.is_cpu and probe.is_shared()

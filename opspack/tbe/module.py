@@ -202,7 +202,7 @@ class TableBatchedEmbedding(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TableBatchedEmbedding":
         if self._on_host:
             # `fn` itself would put the tables in device memory, so it only shows where they are to be used.
-            like = fn(self.weight.new_empty(1))
+            like = fn(self.weight.new_zeros(1))
             if like.is_cpu and like.is_shared():
                 raise RuntimeError("tables with location='host' cannot be put in shared memory; use location='device'")
             if (like.dtype, like.device) == (self.weight.dtype, self.weight.device):

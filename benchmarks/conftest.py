@@ -54,6 +54,16 @@ def measure(benchmark, device):
     return run
 
 
+@pytest.fixture(scope="module")
+def summary(request):
+    """Lines to print once the module has run."""
+    lines = []
+    yield lines
+    plugins = request.config.pluginmanager
+    with plugins.getplugin("capturemanager").global_and_fixture_disabled():
+        plugins.getplugin("terminalreporter").write_line("\n".join(["", "", *lines]))
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     if not RESULTS:

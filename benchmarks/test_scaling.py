@@ -92,13 +92,9 @@ def cpu_peak_bytes(call):
 
 
 @pytest.fixture(scope="module")
-def lines(request):
-    """What is appended to it is printed after the last test."""
-    found = []
-    yield found
-    plugins = request.config.pluginmanager
-    with plugins.get_plugin("capturemanager").global_and_fixture_disabled():
-        print("", "", "At ten times the usual size:", *found, sep="\n")
+def lines(summary):
+    summary.append("At ten times the usual size:")
+    return summary
 
 
 @pytest.fixture(scope="module")

@@ -41,16 +41,6 @@ def pool(request, device):
     return words.copy_(torch.empty_like(words, device=device).random_()).view(torch.float16)
 
 
-@pytest.fixture(scope="module")
-def summary(request):
-    """Lines to print once the module has run."""
-    lines = []
-    yield lines
-    plugins = request.config.pluginmanager
-    with plugins.getplugin("capturemanager").global_and_fixture_disabled():
-        plugins.getplugin("terminalreporter").write_line("\n".join(["", "", *lines]))
-
-
 def transfer(config, pool, rows, contender, device):
     """A call that moves the pool's next slice to the device, once it is seen to be right, and the slice's bytes."""
     width, sms = config.getoption("--width"), config.getoption("--sms")

@@ -29,7 +29,7 @@ from opspack.runtime.pages import prefer_huge
 from opspack.sparse.bounds import checked
 from opspack.sparse.select import spread, upload
 from opspack.tbe import residence, variable_batch
-from opspack.tbe.module import TableBatchedEmbedding
+from opspack.tbe.module import TableBatchedEmbedding, ddp_awaits
 from opspack.tbe.rules import RULES
 from opspack.tbe.variable_batch import BatchSizes
 
@@ -226,7 +226,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
             native.weight.requires_grad_(self.placeholder_autograd_tensor.requires_grad)
         weights = options.masked_weights(per_sample_weights, feature_requires_grad, indices, offsets, sizes)
         output = native.forward(self._empty.skip(indices, offsets, sizes), offsets, weights, sizes)
-        if output.requires_grad and not torch.compiler.is_compiling() and _ddp_awaits(self.placeholder_autograd_tensor):
+        if output.requires_grad and not torch.compiler.is_compiling() and ddp_awaits(self.placeholder_autograd_tensor):
             output = output + self.placeholder_autograd_tensor.sum()
         if self.optimizer_args.gradient_clipping and weights is not None and weights.requires_grad:
             # For the weights' gradient. The optimizer clamps that of the tables itself.
@@ -445,12 +445,6 @@ def _check_others(others: dict[str, Any], state_dtypes: dict[str, SparseType] | 
     refuse_options(**{name: others.get(name) for name in _UNSUPPORTED})
     if any(precision != SparseType.FP32 for precision in (state_dtypes or {}).values()):
         refuse(f"optimizer_state_dtypes={state_dtypes!r}", "keep the state in FP32")
-
-
-def _ddp_awaits(parameter: Tensor) -> bool:
-    """Whether this call runs inside a DistributedDataParallel that expects backward to reach `parameter`."""
-    ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    return ddp is not None and id(parameter) in map(id, ddp._module_parameters)
 
 
 class _ClampGradient(torch.autograd.Function):

@@ -286,9 +286,14 @@ def _is_exporting() -> bool:
 _is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _refuse_ddp(weight: Tensor) -> None:
+def ddp_awaits(parameter: Tensor) -> bool:
+    """Whether this call runs inside a DistributedDataParallel that expects backward to reach `parameter`."""
     ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    if ddp is not None and any(weight is parameter for parameter in ddp._module_parameters):
+    return ddp is not None and id(parameter) in map(id, ddp._module_parameters)
+
+
+def _refuse_ddp(weight: Tensor) -> None:
+    if ddp_awaits(weight):
         raise RuntimeError(
             "in_backward=True updates the tables before DistributedDataParallel can average their gradients, so the "
             "ranks would drift apart; use in_backward=False, or keep the TableBatchedEmbedding out of DDP"

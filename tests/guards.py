@@ -35,3 +35,11 @@ def guarding():
         yield
     for buffer in buffers:
         assert buffer.is_meta or torch.cat([buffer[:MARGIN], buffer[-MARGIN:]]).eq(POISON).all(), "a stray write"
+
+
+def assert_written(result):
+    """That no float is still poison. The copy also shows compute-sanitizer what is unwritten in any dtype."""
+    result = result.detach().cpu()
+    if result.is_floating_point():
+        words = result.contiguous().view({2: torch.int16, 4: torch.int32, 8: torch.int64}[result.element_size()])
+        assert not words.eq(-1).any(), "part of a result is unwritten"

@@ -136,6 +136,12 @@ struct SoftmaxGrad : Additive<V> {
   INLINE V value(V x, V y) const { return x * (y - this->state[0]); }
 };
 
+// Memory that starts at a multiple of 16 bytes.
+struct Region {
+  u8* start;
+  i64 bytes;
+};
+
 struct Args {
   T* out;
   const T* values;           // [rows, heads * width]
@@ -153,5 +159,6 @@ struct Args {
   i64 group_shift;  // 2^group_shift lanes read a row, or a slice of a wider one.
   i64 team_shift;   // 2^team_shift lanes work on a segment.
   i64 slices;
-  i64 stride;  // For `merge_pieces`.
+  Region results[2];  // The output and the partial results, for `zero_results`.
+  i64 stride;         // For `merge_pieces`.
 };

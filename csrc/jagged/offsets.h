@@ -45,17 +45,20 @@ struct Offsets {
   INLINE i64 operator[](i64 i) const { return clamp(entries[i], 0, limit); }
   INLINE Span span(i64 segment) const { return {(*this)[segment], (*this)[segment + 1]}; }
 
-  // Checks the entries first, first + step, ... up to `last`.
-  INLINE void check_up_to(i64 last, Fault* fault, i64 first, i64 step) const {
+  // Checks the entries first, first + step, ... up to `last`. Returns the first of them that decreases, or 0.
+  INLINE i64 check_up_to(i64 last, Fault* fault, i64 first, i64 step) const {
+    i64 decrease = 0;
     for (i64 i = first; i <= last; i += step) {
       const i64 entry = entries[i];
       if (entry < (i ? entries[i - 1] : 0)) {
         report(fault, code + (i ? kDecreasing : kNegative), i, entry);
+        if (!decrease) decrease = i;
       } else if (i == last && entry > limit) {
         report(fault, code + kPastLimit, i, entry);
       }
     }
+    return decrease;
   }
 
-  INLINE void check(Fault* fault, i64 first, i64 step) const { check_up_to(segments, fault, first, step); }
+  INLINE i64 check(Fault* fault, i64 first, i64 step) const { return check_up_to(segments, fault, first, step); }
 };

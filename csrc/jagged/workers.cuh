@@ -23,6 +23,23 @@ INLINE Number exponential(Number x) {
 
 constexpr int kThreads = 128;
 
+// Where offsets decrease, segments overlap, and some results get no worker. The one thread that found the first decrease
+// zeroes them all. It races with the workers, but either way nothing is left unwritten.
+INLINE void zero_results(const Args& a, i64 decrease) {
+#pragma unroll 1
+  for (i64 i = decrease - 1; i > 0; --i) {
+    if (a.cut.offsets.entries[i] < a.cut.offsets.entries[i - 1]) return;
+  }
+#pragma unroll 1
+  for (const Region& region : a.results) {
+    i64 at = 0;
+#pragma unroll 1
+    for (; at + 16 <= region.bytes; at += 16) Pack<u8, 16>::zeros().store(region.start + at);
+#pragma unroll 1
+    for (; at < region.bytes; ++at) region.start[at] = 0;
+  }
+}
+
 struct Worker {
   bool has_chunk;
   u32 unit, slice;  // A unit is a chunk, or a warp's worth of segments.
@@ -46,7 +63,8 @@ struct Worker {
 
   // Also checks a share of the offsets. The whole warp calls it.
   INLINE Piece take_piece(const Args& a) const {
-    a.cut.offsets.check(a.fault, i64(blockIdx.x) * kThreads + threadIdx.x, i64(gridDim.x) * kThreads);
+    const i64 thread = i64(blockIdx.x) * kThreads + threadIdx.x;
+    if (const i64 decrease = a.cut.offsets.check(a.fault, thread, i64(gridDim.x) * kThreads)) zero_results(a, decrease);
     if (!has_chunk) return a.cut.of_segment(segment(a));
     const auto reaches = [&](i64 s) { return a.cut.reaches(s, unit); };
     return a.cut.of_chunk(unit, warp_first_true(0, a.cut.offsets.segments, reaches));

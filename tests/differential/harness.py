@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from torch.utils._pytree import tree_flatten, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 import opspack
 from opspack.runtime import dispatch, faults
 from tests.differential.draws import quarters
-from tests.guards import guarding
+from tests.guards import assert_written, guarding
 from tests.jagged.cases import TOLERANCES, is_float
 from tests.sparse.cases import floats
 
@@ -141,6 +141,9 @@ def compare(case, draw, device):
             torch.cuda.synchronize()
     if bool(found.error) != bool(expected.error):
         raise AssertionError(f"the reference raised {expected.error!r}, the kernels {found.error!r}") from found.error
-    if not expected.error:
+    if expected.error:
+        for result in filter(torch.is_tensor, tree_leaves(found.results)):
+            assert_written(result)
+    else:
         assert found.warned == expected.warned, f"only the {'kernels' if found.warned else 'reference'} warned"
         _assert_agree(found.results, expected.results, call.rounds_in)

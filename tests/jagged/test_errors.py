@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 import opspack
 from opspack import jagged
+from opspack.runtime import dispatch, faults
+from tests.guards import assert_written
 from tests.jagged.cases import OPS, Batch, check, is_float, moved, tensors
 
 BY_LENGTHS = ["index_select", "slice", "masked_select"]
@@ -61,6 +63,23 @@ def test_wild_entries_touch_nothing_out_of_bounds(backend, name, entries):
         opspack.check()
     with contextlib.suppress(ValueError):  # A later kernel of the same call may have reported too.
         opspack.check()
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "softmax", "vector_product", "dense_bmm", "jagged_bmm"])
+def test_overlapping_segments_leave_nothing_unwritten(backend, monkeypatch, name):
+    if dispatch.NATIVE.get(backend) != "cuda":
+        pytest.skip("only CUDA kernels return a result from bad offsets")
+    batch = Batch((1400,) * 5, max_length=7000, width=32)
+    arguments = with_ints(name, batch, [0, 300, 7000, 1, 4500, 7000], backend)
+    with monkeypatch.context() as patch:
+        for poll in "poll_thread", "poll_gpus":
+            patch.setattr(faults, poll, lambda: None)
+        result = OPS[name].function(*arguments)
+        grads = torch.autograd.grad(result, [*filter(is_float, arguments)], torch.ones_like(result))
+    with reported(ValueError, "offsets[3] = 1 is less than"):
+        faults.poll_thread()
+    for tensor in result, *grads:
+        assert_written(tensor)
 
 
 def test_a_bad_level_is_named(backend):

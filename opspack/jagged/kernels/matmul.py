@@ -61,19 +61,21 @@ def _options(tiling: Tiling, dtype: torch.dtype) -> dict[str, int | str]:
     return {**sizes, "PRECISION": "tf32" if tf32 else "ieee", "num_warps": tiling.warps, "num_stages": tiling.stages}
 
 
-def _list_pieces(cut: Cut, like: Tensor, rows_out: Tensor | None) -> Tensor:
-    """Checks the offsets, lists each worker's piece, and zeroes the rows of `rows_out` that no piece covers."""
-    row_bytes = 0 if rows_out is None else rows_out.shape[1] * rows_out.element_size()
+def _list_pieces(cut: Cut, out: Tensor, partials: Tensor | None, writes_rows: bool) -> Tensor:
+    """Checks the offsets, lists each worker's piece, and if `out` has rows, zeroes those that no piece covers."""
+    row_bytes = out.shape[1] * out.element_size() if writes_rows else 0
     pack_bytes = math.gcd(16, row_bytes)
     packs = row_bytes // pack_bytes
     # A segment gets one thread, or four if it may have rows to zero.
     lanes = Lanes(0, 2 if cut.max_length < cut.offsets.limit else 0, 1)
-    pieces = like.new_empty((3, cut.chunks + cut.offsets.segments), dtype=torch.int64)
+    pieces = out.new_empty((3, cut.chunks + cut.offsets.segments), dtype=torch.int64)
     kernel = cuda.kernel(
-        like.device, "jagged/plan.cu", "list_pieces", DTYPE=torch.float16, PACK=pack_bytes // 2, WEIGHTED=0
+        out.device, "jagged/plan.cu", "list_pieces", DTYPE=torch.float16, PACK=pack_bytes // 2, WEIGHTED=0
     )
-    fields = (address(rows_out), 0, 0, 0, 0, 0, pieces.data_ptr(), 1, packs, 0, faults.slot(like.device))
-    kernel(lanes.blocks(cut), THREADS, *fields, *cut.fields(), *lanes, 0)
+    rows_out = out.data_ptr() if writes_rows else 0
+    fields = (rows_out, 0, 0, 0, 0, 0, pieces.data_ptr(), 1, packs, 0, faults.slot(out.device))
+    results = (out.data_ptr(), out.nbytes, address(partials), 0 if partials is None else partials.nbytes)
+    kernel(lanes.blocks(cut), THREADS, *fields, *cut.fields(), *lanes, *results, 0)
     return pieces
 
 
@@ -82,7 +84,7 @@ def _dense_cuda(out: Tensor, x: Tensor, offsets: Offsets, y: Tensor, max_length:
         return _dense_reference(out, x, offsets, y, max_length)
     kernel, (_, left, right) = _tiles().multiply_dense, y.shape
     tiling = dense_tiling(mean_length(offsets, max_length), left, right, out.element_size())
-    pieces = _list_pieces(Cut.of(offsets, max_length, tiling.shift, True), out, out)
+    pieces = _list_pieces(Cut.of(offsets, max_length, tiling.shift, True), out, None, True)
     if out.numel() and offsets.segments:
         workers, options = pieces.shape[1], _options(tiling, out.dtype)
         with torch.cuda.device_of(out):
@@ -96,10 +98,11 @@ def _jagged_cuda(out: Tensor, x: Tensor, y: Tensor, offsets: Offsets, max_length
     kernel, (_, left, right) = _tiles().multiply_jagged, out.shape
     tiling = jagged_tiling(mean_length(offsets, max_length), left, right, out.element_size())
     cut = Cut.of(offsets, max_length, tiling.shift, False)
-    pieces = _list_pieces(cut, out, None)
+    partials = cut.partials(out, left * right)
+    pieces = _list_pieces(cut, out, partials, False)
     if not out.numel():
         return
-    partials, workers, options = cut.partials(out, left * right), pieces.shape[1], _options(tiling, out.dtype)
+    workers, options = pieces.shape[1], _options(tiling, out.dtype)
     with torch.cuda.device_of(out):
         launch = kernel[(workers * -(-left // tiling.left) * -(-right // tiling.right),)]
         sums = out if partials is None else partials
@@ -110,7 +113,7 @@ def _jagged_cuda(out: Tensor, x: Tensor, y: Tensor, offsets: Offsets, max_length
         lanes = Lanes.of(packs, 32)
         fields = (out.data_ptr(), 0, 0, 0, 0, partials.data_ptr(), pieces.data_ptr(), 1, packs, 0, 0)
         merge = segments.cuda_kernel(out.device, "merge_pieces", "Sum", out.dtype, pack, False)
-        segments.merge_pieces(merge, cut, lanes, (*fields, *cut.fields(), *lanes))
+        segments.merge_pieces(merge, cut, lanes, (*fields, *cut.fields(), *lanes, 0, 0, 0, 0))
 
 
 def _dense_cpu(out: Tensor, x: Tensor, offsets: Offsets, y: Tensor, max_length: int) -> None:

@@ -105,7 +105,9 @@ def _run_cuda(out: Tensor, task: Task) -> None:
     words = -(-cut.chunks * traits.state * task.heads * width * max(size, 4) // 8) if cut.most_pieces > 1 else 0
     buffer = out.new_empty(words + cut.chunks, dtype=torch.int64) if traits.state and cut.chunks else None
     workspace = (address(buffer), address(buffer) + 8 * words)
-    fields = (*pointers, *workspace, task.heads, packs, task.mean, faults.slot(device), *cut.fields(), *lanes)
+    results = (pointers[0], out.nbytes, workspace[0], 8 * words)
+    sizes = (task.heads, packs, task.mean)
+    fields = (*pointers, *workspace, *sizes, faults.slot(device), *cut.fields(), *lanes, *results)
 
     name = "dot_rows" if op == "Dots" else "reduce_pieces"
     first = cuda_kernel(device, name, op, out.dtype, pack, weighted, mean <= SHORT)

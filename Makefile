@@ -42,7 +42,7 @@ GPU_TESTS ?= tests/differential tests/*/test_errors.py tests/*/test_lookup.py te
 sanitize-gpu: $(GPU_TOOLS)
 $(GPU_TOOLS): $(VENV)/.dev
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --target-processes all --report-api-errors no \
-	  $(if $(filter initcheck,$@),,--kernel-name-exclude kns=_Z) --error-exitcode 1 \
+	  $(if $(filter initcheck,$@),,--kernel-name-exclude kns=_Z) --launch-timeout 600 --error-exitcode 1 \
 	  $(BIN)/python -m pytest -q -m gpu -k "not graph and $(KERNEL_TESTS)" $(GPU_TESTS) $(ARGS)
 
 $(BIN)/python:

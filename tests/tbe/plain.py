@@ -27,7 +27,11 @@ def tables_of(module):
 
 
 def lookup(tables, indices, offsets, weights=None, features=None, pooling="sum"):
-    """Ids that are not rows add nothing, but count in a mean."""
+    """Ids that are not rows add nothing, but count in a mean.
+
+    It runs on the CPU. On CUDA, torch's embedding backward has a rare race, and reads that compute-sanitizer reports.
+    """
+    device, tables, indices, offsets = indices.device, [table.cpu() for table in tables], indices.cpu(), offsets.cpu()
     features = range(len(tables)) if features is None else features
     batch, outputs = (len(offsets) - 1) // len(features), []
     for feature, table in enumerate(tables[number] for number in features):
@@ -39,12 +43,12 @@ def lookup(tables, indices, offsets, weights=None, features=None, pooling="sum")
             outputs.append(F.embedding(ids, table) * scales[:, None])
             continue
         if weights is not None:
-            scales = scales * weights[own[0] : own[-1]]
+            scales = scales * weights[own[0] : own[-1]].cpu()
         sums = F.embedding_bag(
             ids, table, own - own[0], mode="sum", per_sample_weights=scales, include_last_offset=True
         )
         outputs.append(sums / own.diff().clamp(min=1)[:, None] if pooling == "mean" else sums)
-    return torch.cat(outputs, 0 if pooling == "none" else 1)
+    return torch.cat(outputs, 0 if pooling == "none" else 1).to(device)
 
 
 def dense_grads(module):

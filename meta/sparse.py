@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opspack.meta.jagged import INTEGERS, check_ints, check_offsets, check_values, require
+from opspack.meta.jagged import FLOATS, INTEGERS, check_ints, check_offsets, check_values, require
 from opspack.sparse.plan import Plan
 
 MAX_RANKS = 2**20
@@ -57,6 +57,19 @@ def checked_indices(indices: Tensor, limits: Tensor | None, lowest: int, limit: 
         check_ints("limits", limits, indices)
         check_count("limits", limits, count, "indices")
     return indices.new_empty(count, dtype=torch.int64)
+
+
+def gather(values: Tensor, starts: Tensor, offsets: Tensor | None, rows: int, transposed: bool) -> Tensor:
+    given = check_values("values", values)
+    check_ints("starts", starts, values)
+    if transposed and values.dtype.to_real() not in FLOATS:
+        raise TypeError(f"gradients of dtype {values.dtype} cannot be summed; convert the input to a wider float")
+    if offsets is None:
+        check_count("starts", starts, given if transposed else rows, "rows")
+    else:
+        check_count("starts", starts, check_offsets("offsets", offsets, values), "segments")
+    require(rows >= 0, lambda: f"rows is {rows}; it must be 0 or more")
+    return values.new_empty((rows, *values.shape[1:]))
 
 
 def invert_permute(permute: Tensor) -> Tensor:

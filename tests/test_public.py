@@ -169,6 +169,7 @@ opspack::sparse_bounds_check_(Tensor rows_per_table, Tensor(a1!) indices, Tensor
 opspack::sparse_bucketize(Tensor lengths, Tensor indices, Tensor? weights, Tensor block_sizes, Tensor? batch_sizes, Tensor? boundaries, Tensor? block_counts, Tensor? keeps_ids, SymInt world, bool keeps_all_ids, bool with_positions, bool with_places) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
 opspack::sparse_checked_indices(Tensor indices, Tensor? limits, SymInt lowest, SymInt limit, str name, str bound) -> Tensor
 opspack::sparse_expand_permute(Tensor permute, Tensor input_offset, Tensor output_offset, SymInt output_size) -> Tensor
+opspack::sparse_gather(Tensor values, Tensor starts, Tensor? offsets, SymInt rows, bool transposed) -> Tensor
 opspack::sparse_invert_permute(Tensor permute) -> Tensor
 opspack::sparse_plan_permute(Tensor permute, Tensor lengths, SymInt rows, str name) -> (Tensor, Tensor, Tensor)
 opspack::sparse_regroup(Tensor[] inputs, str plan, bool transposed) -> Tensor[]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opspack.compat.enums import BoundsCheckMode, PoolingMode, SparseType
 from opspack.compat.unsupported import refuse
-from opspack.sparse.bounds import feature_of_ids
+from opspack.sparse.kernels.batches import feature_of_ids
 from opspack.sparse.select import upload
 from opspack.tbe.layout import Table
 from opspack.tbe.variable_batch import BatchSizes

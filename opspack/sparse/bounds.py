@@ -8,7 +8,7 @@ from opspack.jagged.cumsum import checked_offsets
 from opspack.jagged.operators import operator
 from opspack.meta import sparse as meta
 from opspack.sparse import problems
-from opspack.sparse.kernels.batches import is_sound
+from opspack.sparse.kernels.batches import Batch, check_batch
 from opspack.sparse.kernels.indices import Check, check_indices
 
 _FATAL, _WARNING, _NONE = (0, 6), (1, 5), 3  # FBGEMM numbers each mode twice.
@@ -31,12 +31,6 @@ def checked(indices: Tensor, limit: int | Tensor, name: str, bound: str) -> Tens
     return _checked(indices, limits, 0, limit, name, bound)
 
 
-def feature_of_ids(offsets: Tensor, first_bags: Tensor, count: int) -> Tensor:
-    """The feature that holds each of `count` ids: -1 before the first, and `len(first_bags) - 1` after the last."""
-    places = torch.arange(count, device=offsets.device)
-    return torch.searchsorted(offsets.index_select(0, first_bags), places, right=True) - 1
-
-
 @torch.library.custom_op("opspack::sparse_bounds_check_", mutates_args=("indices", "offsets", "warning"))
 def _bounds_check(
     rows_per_table: Tensor,
@@ -49,38 +43,17 @@ def _bounds_check(
     meta.bounds_check(rows_per_table, indices, offsets, check_mode, warning, batch_offsets)
     if check_mode == _NONE:
         return
-    count, bags, features = indices.shape[0], offsets.shape[0] - 1, rows_per_table.shape[0]
-    if batch_offsets is None:
-        first_bags = torch.arange(features + 1, device=indices.device) * (bags // features)
-    else:
-        first_bags = checked_offsets(batch_offsets, bags, "B_offsets", "len(offsets) - 1")
-    if is_sound(indices.device, rows_per_table, indices, offsets, first_bags):
-        if check_mode in _WARNING:
-            warning.zero_()
-        return
-    repaired = offsets.long().clamp(0, count).cummax(0).values
-    repaired[-1:].fill_(count)
-    # Ids before the first offset belong to no bag, so nothing reads them.
-    limits = torch.nn.functional.pad(rows_per_table.long(), (1, 1), value=2**62)
-    limits = limits[feature_of_ids(repaired, first_bags, count) + 1]
-    if check_mode in _FATAL:
-        checked_offsets(offsets, count, "offsets", "len(indices)")
-        _report(offsets[-1:], count, count + 1, problems.SHORT_OFFSETS)
-        _checked(indices, limits, -1, 0, "indices", "its feature's entry of rows_per_table")
-        return
-    bad = (indices < -1) | (indices >= limits)
-    repairs = (bad.sum() + (repaired != offsets).sum()).view(1)
-    indices.masked_fill_(bad, 0)
-    offsets.copy_(repaired)
+    if batch_offsets is not None:
+        batch_offsets = checked_offsets(batch_offsets, offsets.shape[0] - 1, "B_offsets", "len(offsets) - 1")
+    batch = Batch(rows_per_table.contiguous(), indices.contiguous(), offsets.contiguous(), batch_offsets)
+    repairs = check_batch(indices.device, batch, check_mode not in _FATAL)
+    for given, own in (indices, batch.indices), (offsets, batch.offsets):
+        if own is not given and check_mode not in _FATAL:
+            given.copy_(own)
     if check_mode in _WARNING:
         warning.copy_(repairs)
-        _report(repairs, 0, 1, problems.REPAIR, warning=True)
-
-
-def _report(number: Tensor, lowest: int, limit: int, code: int, warning: bool = False) -> None:
-    """Reports one number if it is out of range, without waiting for the device."""
-    check = Check(number, None, lowest, limit, code, warning)
-    check_indices(number.device, number.new_empty(1, dtype=torch.int64), check)
+        # This warns of any number but 0, without waiting for the device.
+        check_indices(repairs.device, repairs.new_empty(1), Check(repairs, None, 0, 1, problems.REPAIR, warning=True))
 
 
 _bounds_check.register_fake(meta.bounds_check)

@@ -10,7 +10,7 @@ from opspack.jagged.operators import operator
 from opspack.jagged.reductions import jagged_reduce
 from opspack.meta import jagged as jagged_meta
 from opspack.meta import sparse as meta
-from opspack.sparse.bounds import feature_of_ids
+from opspack.sparse.kernels.batches import feature_of_ids
 from opspack.sparse.kernels.segments import sum_segments
 
 _BOUND = "len(values) / batch_size"

@@ -1,4 +1,4 @@
-"""Row gathers from many matrices at once. They check their indices, then compose ATen ops."""
+"""Row gathers from many matrices at once."""
 
 import math
 import operator
@@ -7,12 +7,13 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from opspack.jagged.cumsum import asynchronous_complete_cumsum
 from opspack.meta import jagged as jagged_meta
 from opspack.meta import sparse as meta
 from opspack.sparse.bounds import checked
+from opspack.sparse.gather import gather
 
 
 def _no_rows(name: str, count: int) -> str:
@@ -33,8 +34,7 @@ def _select(number: int, source: Tensor, indices: Tensor) -> Tensor:
     rows, count = jagged_meta.check_values(name, source), jagged_meta.check_ints(indices_name, indices, source)
     jagged_meta.require((rows > 0) | (count == 0), lambda: _no_rows(name, count))
     picks = checked(indices, rows, indices_name, f"len({name})")
-    # Unlike index_select's, this backward sums in fp32 and in a fixed order.
-    return F.embedding(picks, source.reshape(rows, math.prod(source.shape[1:]))).view(count, *source.shape[1:])
+    return gather(source, picks, None, count, False)
 
 
 def upload(numbers: Sequence[Any], device: torch.device) -> Tensor:
@@ -75,14 +75,13 @@ def batch_index_select_dim0(
     of_count, of_rows, of_units, of_first = upload([counts, rows, units, firsts], inputs.device)
     matrix = torch.repeat_interleave(of_count, output_size=indices.shape[0])
     picks = checked(indices, of_rows[matrix], "indices", "its matrix's entry of input_rows")
-    starts = of_first[matrix] + picks * of_units[matrix]
+    lengths = of_units[matrix]
+    starts = of_first[matrix] + picks * lengths
     if permute_output_dim_0_1:
-        owner, within = spread(of_units, sum(units))
-        pieces = starts.view(len(counts), counts[0]).t()[:, owner] + within
-    else:
-        owner, within = spread(of_units[matrix], sum([n * width for n, width in zip(counts, units, strict=True)]))
-        pieces = starts[owner] + within
-    return F.embedding(pieces.reshape(-1), inputs.reshape(inputs.shape[0] // unit, unit)).view(-1)
+        starts, lengths = (ints.view(len(counts), counts[0]).t().flatten() for ints in (starts, lengths))
+    offsets = None if set(units) == {1} else asynchronous_complete_cumsum(lengths)
+    total = sum([count * width for count, width in zip(counts, units, strict=True)])
+    return gather(inputs.reshape(inputs.shape[0] // unit, unit), starts, offsets, total, False).view(-1)
 
 
 def _check_batch(

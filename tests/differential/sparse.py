@@ -144,11 +144,11 @@ def _permute_pooled(draw):
 
 
 def _matrices(draw, same_count):
-    """Matrices, and picks of their rows. torch sums their gradients in their dtype, so that is fp32."""
+    """Matrices, and picks of their rows."""
     number = draw.size(6, 1)
     widths = [draw.width(70) for _ in range(number)]
     most = draw.budget // sum(widths)
-    matrices = [quarters(draw.size(most, 1), width) for width in widths]
+    matrices = [quarters(draw.size(most, 1), width, dtype=draw.option("dtype", FLOATS)) for width in widths]
     counts = [draw.size(most)] * number if same_count else [draw.size(most) for _ in widths]
     picks = [draw.ids(len(matrix), count) for matrix, count in zip(matrices, counts, strict=True)]
     draw.spoil(*picks, edges=[len(matrix) for matrix in matrices])

@@ -31,7 +31,7 @@ def test_opcheck(device):
         sparse.segment_sum_csr(1, batch[2], batch[1])
         for name, args in on(device, arguments()).items():
             getattr(sparse, name)(*args)
-    assert len(recorder.calls) == 9
+    assert len(recorder.calls) == 10
     for op, args in recorder.calls.items():
         # The last check adds all outputs in the first one's dtype, so it cannot take float weights.
         checks = CHECKS[:3] if op is torch.ops.opspack.sparse_bucketize.default else CHECKS
@@ -91,6 +91,7 @@ def test_cuda_kernels_compile(architecture, integer, bytes):
         ("keys.cu", {"LENGTH": integer}, [b"measure_keys"]),
         ("indices.cu", {"INDEX": integer}, [b"check_indices", b"invert"]),
         ("segments.cu", {"VALUE": integer}, [b"sum_segments", b"expand_segments"]),
+        ("bounds.cu", {"INDEX": integer, "OFFSET": integer}, [b"find_bad_offsets", b"repair_offsets", b"check_ids"]),
         ("columns.cu", {"PACK": 2 * bytes}, [b"gather_columns"]),
         ("bucketize.cu", {"ID_BYTES": bytes, "LENGTH": integer, "WORD": "u32"}, [b"route_ids", b"move_ids"]),
     ]:

@@ -186,6 +186,28 @@ def test_batch_index_select_by_matrix(backend):
     compare("batch_index_select_dim0", backend, torch.randn(41), indices, [3, 0, 2], [5, 4, 2], [3, 3, 7], False)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex64])
+def test_selections_sum_many_repeats_exactly(backend, dtype):
+    """A sum in bf16 would stop at 256."""
+    picks = torch.tensor([2, 0, 2, 2] * 1024, device=backend)
+    matrix = torch.zeros(3, 2, dtype=dtype, device=backend, requires_grad=True)
+    flat = torch.cat([matrix.flatten(), matrix.new_zeros(3)])
+    by_batch = sparse.batch_index_select_dim0(flat, torch.cat([picks, picks[1:2]]), [len(picks), 1], [3, 1], [2, 3])
+    for selected in by_batch, *sparse.group_index_select_dim0([matrix], [picks]):
+        (grad,) = torch.autograd.grad(selected, matrix, torch.ones_like(selected))
+        assert grad.tolist() == [[1024] * 2, [0] * 2, [3072] * 2]
+
+
+def test_selections_have_second_derivatives(device):
+    picks = torch.tensor([2, 0, 2, 1, 1], device=device)
+
+    def select(flat):
+        by_batch = sparse.batch_index_select_dim0(flat, picks, [3, 2], [3, 2], [2, 3])
+        return by_batch.square(), sparse.group_index_select_dim0([flat.view(4, 3)], [picks])[0].square()
+
+    assert torch.autograd.gradgradcheck(select, torch.randn(12, dtype=torch.double, device=device, requires_grad=True))
+
+
 def test_unique_indices_of_any_value(backend):
     ids = torch.tensor([3, -1, 3, 2**63 - 1, -1, 5, 3, 3, 0])
     offsets = torch.tensor([0, 2, 3, 5, 6, 8, 9])
@@ -213,7 +235,8 @@ def test_bounds_check_repairs(backend, mode):
 
 
 @pytest.mark.parametrize(("id_type", "offset_type"), [(torch.int64, torch.int32), (torch.int32, torch.int64)])
-def test_bounds_check_finds_each_lone_fault(device, id_type, offset_type):
+def test_bounds_check_finds_each_lone_fault(backend, id_type, offset_type):
+    device = backend
     sound_ids, sound_offsets = [2, -1, 0] * 7 + [8, 3] * 9, [0, 4, 21, 21, 39]
 
     def repairs(ids, offsets):

@@ -1,0 +1,67 @@
+"""Gathers runs of rows that may repeat. The gradient sums the repeats in fp32 and in a fixed order, however many.
+
+Of torch's gathers, `index_select` adds its gradient with atomics, and on CUDA `embedding` has a rare race in
+torch 2.11 (https://github.com/pytorch/pytorch/pull/187687).
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opspack.jagged.kernels import maps
+from opspack.jagged.kernels.offsets import Offsets
+from opspack.jagged.kernels.rows import Operands, move, write_sources
+from opspack.jagged.kernels.segments import Task, run
+from opspack.jagged.operators import operator
+from opspack.meta import sparse as meta
+
+
+def _runs(starts: Tensor, offsets: Tensor, gathered: int, available: int) -> maps.Pick:
+    """Each run is the one segment that has all available rows, less its first `start`."""
+    ends = torch.arange(2, device=starts.device) * available
+    runs, whole = Offsets.of(offsets, gathered), Offsets.of(ends, available)
+    return maps.Pick(runs, whole, torch.zeros_like(starts), starts, 1)
+
+
+def _sum_by_place(out: Tensor, values: Tensor, places: Tensor) -> None:
+    if values.is_complex():
+        return _sum_by_place(torch.view_as_real(out), torch.view_as_real(values), places)
+    places, order = places.sort(stable=True)
+    offsets = torch.searchsorted(places, torch.arange(len(out) + 1, device=places.device, dtype=places.dtype))
+    run(out.device, out, Task("Sum", Offsets.of(offsets, len(values)), values=values[order].contiguous()))
+
+
+@operator("sparse_gather", meta.gather)
+def gather(values: Tensor, starts: Tensor, offsets: Tensor | None, rows: int, transposed: bool) -> Tensor:
+    """Segment i of the result's `rows` rows is the run of `values` from `starts[i]`, which the caller has checked.
+
+    Without `offsets`, every run is one row. Transposed, segment i of `values` is added to the rows from `starts[i]`.
+    """
+    out, starts, given = meta.gather(values, starts, offsets, rows, transposed), starts.contiguous(), values.shape[0]
+    if transposed:
+        places = starts.new_empty(given, dtype=torch.int32 if rows < 2**31 - 1 else torch.int64)
+        if offsets is None:
+            places.copy_(starts)
+        else:
+            write_sources(places.device, places, _runs(starts, offsets, given, rows), -1)
+        _sum_by_place(out, values, places)
+    elif offsets is None:
+        torch.index_select(values.detach(), 0, starts, out=out)
+    else:
+        move(out.device, out, rows, _runs(starts, offsets, rows, given), Operands(values.contiguous()))
+    return out
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    values, starts, offsets, _, ctx.transposed = inputs
+    ctx.rows = values.shape[0]
+    ctx.save_for_backward(starts, offsets)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    starts, offsets = ctx.saved_tensors
+    return gather(grad, starts, offsets, ctx.rows, not ctx.transposed), None, None, None, None
+
+
+gather.register_autograd(_backward, setup_context=_save)

@@ -138,9 +138,12 @@ def sort(
     return empty_sorted_for(layout, indices, per_sample_weights)
 
 
+def is_scaled(layout: Layout, weighted: bool) -> bool:
+    return weighted or layout.pooling == "mean"
+
+
 def empty_sorted_for(layout: Layout, indices: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    scaled = weights is not None or layout.pooling == "mean"
-    return _empty_sorted(indices, indices.numel(), scaled, len(layout.tables))
+    return _empty_sorted(indices, indices.numel(), is_scaled(layout, weights is not None), len(layout.tables))
 
 
 def _check_sorted(lookups: list[Tensor], tables: int | None, device: torch.device) -> None:

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opspack.meta import tbe as meta
 from opspack.optim.group import Group
 from opspack.runtime import pages
 from opspack.runtime.eager import unobserved
-from opspack.tbe import cache, checkpoint, ops, residence
+from opspack.tbe import cache, checkpoint, ops, prepared, residence
 from opspack.tbe.gradient import RowGradient
 from opspack.tbe.layout import SPEC_ATTRIBUTE, Layout
 from opspack.tbe.observers import notify_observers
@@ -41,6 +40,8 @@ class LiveState(dict[str, Any]):
 class State:
     """Flat buffers for the kernels: the step count and seed, the rule's states per element, then its state per row."""
 
+    _updater: prepared.Updater | None = None
+
     def __init__(self, parameter: Tensor, rule: str, seed: int) -> None:
         self.rule = rule
         self.spec: str | None = getattr(parameter, SPEC_ATTRIBUTE, None)
@@ -70,7 +71,8 @@ class State:
             self._cache.flush()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_cache": None, "on_host": False}  # `follow` takes the copy back to the host.
+        kept = {name: value for name, value in vars(self).items() if name != "_updater"}
+        return {**kept, "_cache": None, "on_host": False}  # `follow` takes the copy back to the host.
 
     def views(self, for_kernels: bool = False) -> dict[str, Tensor]:
         """Live views of the buffers, as `Optimizer.state` and the state dict show them: by table name, for tables."""
@@ -134,8 +136,8 @@ class State:
         if self._cache:
             self._cache.follow_outside_writes()
         if unobserved(weight, gradient[0]) and gradient[0].device == weight.device:
-            meta.check_weight(weight, Layout.of(spec))  # The rest is our own making.
-            ops.run_update(weight, self.buffers, gradient, settings, spec, rule, stochastic)
+            self._updater = self._updater or prepared.Updater(spec)
+            self._updater(weight, self.buffers, gradient, settings, rule, stochastic)
             torch._C._increment_version((weight,))
         else:
             with torch.no_grad():

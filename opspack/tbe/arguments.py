@@ -66,17 +66,18 @@ def batch_size(layout: Layout, offsets: Tensor) -> int:
     return (offsets.numel() - 1) // len(layout.feature_tables)
 
 
+def fault_fields(layout: Layout, device: torch.device) -> tuple[int, int, int]:
+    """The end of `Lookups` of `layout.h`: where bad offsets and bad ids are reported, and the first code."""
+    errors, bounds = slot(device), layout.bounds
+    return errors, errors if bounds == "raise" else slot(device, True) if bounds == "warn" else 0, first_code(layout)
+
+
 def lookup_fields(layout: Layout, lookups: Lookups, reporting: bool) -> tuple[int, ...]:
     """`Layout` and `Lookups` of `layout.h`. Only the forward is `reporting`, so that a fault surfaces once."""
     indices, offsets, weights = lookups
     device = indices.device
-    offset_faults = id_faults = code = 0
-    if reporting:
-        offset_faults, code = slot(device), first_code(layout)
-        if layout.bounds != "ignore":
-            id_faults = slot(device, True) if layout.bounds == "warn" else offset_faults
     batch = (indices.data_ptr(), offsets.data_ptr(), address(weights), indices.numel(), batch_size(layout, offsets))
-    return *layout_fields(layout, device), *batch, offset_faults, id_faults, code
+    return *layout_fields(layout, device), *batch, *(fault_fields(layout, device) if reporting else (0, 0, 0))
 
 
 def lookup_macros(layout: Layout, lookups: Lookups) -> dict[str, Define]:
@@ -100,16 +101,20 @@ def merge_fields(first: Sorted, second: Sorted, source_shift: int, merged: Sorte
     return *sorted_fields(first), *sorted_fields(second), *sorted_fields(merged), *sizes, source_shift
 
 
+def target_fields(target: Target) -> tuple[int, ...]:
+    """The end of `Update` of `update.h`."""
+    first, second = (*target.element_states, None, None)[:2]
+    return tuple(map(address, (target.weight, first, second, target.row_state, target.settings, target.counters)))
+
+
 def update_fields(layout: Layout, gradient: Gradient, target: Target) -> tuple[int, ...]:
     """`Update` of `update.h`."""
     grad = gradient.output_grad
-    first, second = (*target.element_states, None, None)[:2]
-    optional = gradient.factor, target.weight, first, second, target.row_state, target.settings, target.counters
     return (
         *layout_fields(layout, grad.device),
         *sorted_fields(gradient.lookups),
-        *(grad.data_ptr(), grad.stride(0)),
-        *[0 if tensor is None else tensor.data_ptr() for tensor in optional],
+        *(grad.data_ptr(), grad.stride(0), address(gradient.factor)),
+        *target_fields(target),
     )
 
 

@@ -1,7 +1,6 @@
 """Sizes the grids and workspaces of the CUDA embedding kernels, and launches them. Nothing here waits for the GPU."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -21,6 +20,9 @@ _UPDATE_WARPS, _UPDATE_CHUNK = 2, 128
 _UPDATE_WANTED_CHUNKS = 8192  # Not scaled by the GPU's size, so that the order of sums is the same on every model.
 _V2_STEPS = 64
 _V1_MOST_THREADS = 200_000
+
+Grid = tuple[int, int, int]
+"""Blocks, threads, and how the kernel splits the work."""
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -83,9 +85,26 @@ def choose_version(layout: Layout, batch: int, lookups: int) -> str:
     return "v1" if short and batch * shape.lanes <= _V1_MOST_THREADS else "v2"
 
 
+def compile_reader(
+    name: str, layout: Layout, lookups: Lookups, weight: Tensor, output_dtype: torch.dtype, cached: bool
+) -> cuda.Kernel:
+    shape = _shape(layout)
+    return cuda.kernel(
+        weight.device,
+        f"tbe/{name}.cu",
+        f"tbe_{name}",
+        WEIGHT=weight.dtype,
+        OUTPUT=output_dtype,
+        VECTORS=_vectors(shape.row_vectors, weight.element_size(), weight.data_ptr() % 16),
+        CACHED=cached,
+        OUTPUT_VECTOR=shape.output_vector,
+        **arguments.lookup_macros(layout, lookups),
+    )
+
+
 def _read_rows(
     name: str,
-    grid: tuple[int, int, int],
+    grid: Grid,
     layout: Layout,
     lookups: Lookups,
     weight: Tensor,
@@ -93,33 +112,13 @@ def _read_rows(
     cache: Cache | None,
     grad: Tensor | None = None,
 ) -> None:
-    shape = _shape(layout)
-    kernel = cuda.kernel(
-        weight.device,
-        f"tbe/{name}.cu",
-        f"tbe_{name}",
-        WEIGHT=weight.dtype,
-        OUTPUT=output.dtype,
-        VECTORS=_vectors(shape.row_vectors, weight.element_size(), weight.data_ptr() % 16),
-        CACHED=cache is not None,
-        OUTPUT_VECTOR=shape.output_vector,
-        **arguments.lookup_macros(layout, lookups),
-    )
+    kernel = compile_reader(name, layout, lookups, weight, output.dtype, cache is not None)
     blocks, threads, split = grid
-    fields = arguments.lookup_fields(layout, lookups, reporting=grad is None)
-    kernel(
-        blocks,
-        threads,
-        *fields,
-        weight.data_ptr(),
-        output.data_ptr(),
-        address(grad),
-        split,
-        *(cache.fields() if cache else ()),
-    )
+    fields = *arguments.lookup_fields(layout, lookups, grad is None), weight.data_ptr(), output.data_ptr()
+    kernel(blocks, threads, *fields, address(grad), split, *(cache.fields() if cache else ()))
 
 
-def _grid_by_bag(layout: Layout, batch: int) -> tuple[int, int, int]:
+def _grid_by_bag(layout: Layout, batch: int) -> Grid:
     tiles = _ceil_div(batch, 32)
     return _ceil_div(tiles * _shape(layout).lanes, arguments.V1_WARPS), 32 * arguments.V1_WARPS, tiles
 
@@ -135,23 +134,26 @@ def shared_blocks(device: torch.device, lanes: float, slices: int, each: int) ->
     return max(1, min(steps // 4, waves * wave - slices))
 
 
-def forward(
-    layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: Cache | None
-) -> None:
-    shape = _shape(layout)
-    count, bags = lookups.indices.numel(), lookups.offsets.numel() - 1
-    batch = arguments.batch_size(layout, lookups.offsets)
+def plan_forward(layout: Layout, device: torch.device, count: int, batch: int, version: str) -> tuple[str, Grid]:
+    """The kernel and the grid for `count` lookups."""
+    shape, bags = _shape(layout), batch * len(layout.feature_tables)
     if not layout.pooled:
-        multiprocessors = cuda.multiprocessors(weight.device)
+        multiprocessors = cuda.multiprocessors(device)
         # A warp takes 32 rows, or fewer if they are wide or too few to fill the GPU.
         rows = max(1, min(32, 8192 // layout.width, count // (16 * multiprocessors)), 32 // shape.lanes_per_lookup)
         blocks = max(_ceil_div(count, 4 * int(rows)), min(_ceil_div(bags, 128), multiprocessors))
-        _read_rows("forward_unpooled", (blocks, 128, int(rows)), layout, lookups, weight, output, cache)
-    elif (choose_version(layout, batch, count) if version == "auto" else version) == "v1":
-        _read_rows("forward_v1", _grid_by_bag(layout, batch), layout, lookups, weight, output, cache)
-    elif batch:
-        blocks = shared_blocks(weight.device, (count + bags) * shape.lanes_per_lookup, shape.slices, _V2_STEPS)
-        _read_rows("forward_v2", (blocks + shape.slices, _V2_THREADS, blocks), layout, lookups, weight, output, cache)
+        return "forward_unpooled", (blocks, 128, int(rows))
+    if (choose_version(layout, batch, count) if version == "auto" else version) == "v1":
+        return "forward_v1", _grid_by_bag(layout, batch)
+    blocks = shared_blocks(device, (count + bags) * shape.lanes_per_lookup, shape.slices, _V2_STEPS)
+    return "forward_v2", (blocks + shape.slices if batch else 0, _V2_THREADS, blocks)
+
+
+def forward(
+    layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: Cache | None
+) -> None:
+    count, batch = lookups.indices.numel(), arguments.batch_size(layout, lookups.offsets)
+    _read_rows(*plan_forward(layout, weight.device, count, batch, version), layout, lookups, weight, output, cache)
 
 
 def weights_grad(
@@ -162,42 +164,32 @@ def weights_grad(
     )
 
 
-def is_small(layout: Layout, indices: Tensor) -> bool:
-    """One block may get all of a small batch, so the bound on the whole matters as much as the one on the mean."""
-    return indices.numel() <= min(len(layout.tables), 8) * _SORT_TILE
+def small_batch(layout: Layout) -> int:
+    """The most lookups that one kernel sorts. One block may get them all, so both the sum and the mean count."""
+    return min(len(layout.tables), 8) * _SORT_TILE
 
 
 def compile_sort(layout: Layout, lookups: Lookups) -> list[cuda.Kernel]:
     """The one kernel that sorts this batch if it is small, or else those that clear, make keys, count and move."""
-    device, macros = lookups.indices.device, arguments.lookup_macros(layout, lookups)
-    if is_small(layout, lookups.indices):
-        return [cuda.kernel(device, "tbe/sort.cu", "tbe_sort_small", SMALL=True, POOLED=layout.pooled, **macros)]
-    names = "tbe_sort_clear", "tbe_sort_keys", "tbe_sort_count", "tbe_sort_move"
-    return [cuda.kernel(device, "tbe/sort.cu", name, SMALL=False, POOLED=layout.pooled, **macros) for name in names]
+    small = lookups.indices.numel() <= small_batch(layout)
+    macros = {"SMALL": small, "POOLED": layout.pooled, **arguments.lookup_macros(layout, lookups)}
+    names = ["small"] if small else ["clear", "keys", "count", "move"]
+    return [cuda.kernel(lookups.indices.device, "tbe/sort.cu", f"tbe_sort_{name}", **macros) for name in names]
 
 
-def _sort_fields(layout: Layout, lookups: Lookups, result: Sorted) -> tuple[int, ...]:
-    return *arguments.lookup_fields(layout, lookups, reporting=False), *arguments.sorted_fields(result)
-
-
-def prepare_small_sort(layout: Layout, lookups: Lookups, result: Sorted) -> Callable[[], None]:
-    """All of the sort of a small batch but the launch, which the returned function makes."""
-    (kernel,) = compile_sort(layout, lookups)
-    workspace, spare = _workspace(lookups.indices.device, result.entries.nbytes, result.scales.nbytes)
-    fields = *_sort_fields(layout, lookups, result), *spare, 0, 0, 0, 0, 0
-
-    def launch(_held: object = (lookups, result, workspace)) -> None:
-        kernel(len(layout.tables), _SORT_THREADS, *fields)
-
-    return launch
+def sort_small(kernel: cuda.Kernel, tables: int, fields: tuple[int, ...], entries: Tensor, scales: Tensor) -> None:
+    size = entries.nbytes
+    spares = entries.new_empty((size + scales.nbytes) // 4)  # For the entries, and then their scales.
+    kernel(tables, _SORT_THREADS, *fields, spares.data_ptr(), spares.data_ptr() + size, 0, 0, 0, 0, 0)
 
 
 def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
-    if is_small(layout, lookups.indices):
-        return prepare_small_sort(layout, lookups, result)()
-    device, count, tables = lookups.indices.device, lookups.indices.numel(), len(layout.tables)
-    clear, make_keys, count_digits, move = compile_sort(layout, lookups)
-    fields, spare_sizes = _sort_fields(layout, lookups, result), (result.entries.nbytes, result.scales.nbytes)
+    kernels, device, tables = compile_sort(layout, lookups), lookups.indices.device, len(layout.tables)
+    fields = *arguments.lookup_fields(layout, lookups, reporting=False), *arguments.sorted_fields(result)
+    if len(kernels) == 1:
+        return sort_small(kernels[0], tables, fields, result.entries, result.scales)
+    spare_sizes = result.entries.nbytes, result.scales.nbytes
+    (clear, make_keys, count_digits, move), count = kernels, lookups.indices.numel()
     blocks, bins, passes = count // _SORT_TILE + tables, 1 << _SORT_DIGIT_BITS, _shape(layout).sort_passes
     bundle_bits = max(3, blocks.bit_length() // 2 + 1)
     bundles = (blocks >> bundle_bits) + tables + 1
@@ -217,32 +209,50 @@ def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> N
     kernel(blocks, 256, *arguments.merge_fields(first, second, source_shift, merged))
 
 
-def update(layout: Layout, gradient: Gradient, target: Target, cache: Cache | None) -> None:
-    shape, grad = _shape(layout), gradient.output_grad
-    device, count, tables = grad.device, gradient.lookups.entries.shape[0], len(layout.tables)
-    # The vector width sets the order of sums, so it must not depend on where the gradient happens to lie.
-    element_size, addresses = grad.element_size(), 0
-    if (grad.data_ptr() | grad.stride(0) * element_size) % min(16, shape.widest_grad_vector * element_size):
-        grad = grad.clone(memory_format=torch.contiguous_format)
-        gradient = gradient._replace(output_grad=grad)
-    if target.weight is not None:
-        element_size, addresses = max(element_size, target.weight.element_size()), target.weight.data_ptr()
-        for state in target.element_states:
-            addresses |= state.data_ptr()
-    macros = arguments.update_macros(layout, gradient, target, cache is not None)
-    macros["VECTORS"] = _vectors(shape.grad_vectors, element_size, addresses % 16)
-    macros["WIDE"] = shape.widest > _SLICE
-    macros["PLACE"] = "u32" if grad.shape[0] * grad.stride(0) + layout.width < 2**32 else "u64"
-    plan = cuda.kernel(device, "tbe/update.cu", "tbe_update_plan", **macros)
-    run = cuda.kernel(device, "tbe/update.cu", "tbe_update", **macros)
+class Updater:
+    """The update's kernels for gradients and targets like the given ones, with any number of lookups."""
 
-    chunks = min(count // shape.smallest_chunk, _UPDATE_WANTED_CHUNKS + 2 * count // _UPDATE_CHUNK) + tables
-    # Floats for partial sums: two rows a chunk, but no more than 16 bytes a lookup once chunks fill the GPU.
-    ample = max(2 * _SLICE * count // _UPDATE_CHUNK + 1, 2 * _UPDATE_WANTED_CHUNKS * min(shape.widest, 1024))
-    room = min(2 * shape.widest * chunks, ample)
-    floats = room + 2 * shape.table_dims + 8 * tables
-    _held, regions = _workspace(device, 64, 16 * (tables + 1), 4 * chunks, 4 * floats)
-    shared = *arguments.update_fields(layout, gradient, target), *(cache.fields() if cache else ())
-    fields = *shared, *regions, chunks, _UPDATE_WANTED_CHUNKS, room
-    plan(1 + min(_ceil_div(chunks, 1024), 128), 256, *fields)
-    run(_ceil_div(chunks, _UPDATE_WARPS), 32 * _UPDATE_WARPS, *fields)
+    def __init__(self, layout: Layout, gradient: Gradient, target: Target, cached: bool) -> None:
+        self._shape, self._tables, grad = _shape(layout), len(layout.tables), gradient.output_grad
+        self._device, element_size, addresses = grad.device, grad.element_size(), 0
+        if target.weight is not None:
+            element_size, addresses = max(element_size, target.weight.element_size()), target.weight.data_ptr()
+            for state in target.element_states:
+                addresses |= state.data_ptr()
+        macros = arguments.update_macros(layout, gradient, target, cached)
+        macros["VECTORS"] = _vectors(self._shape.grad_vectors, element_size, addresses % 16)
+        macros["WIDE"] = self._shape.widest > _SLICE
+        macros["PLACE"] = "u32" if is_near(layout, grad) else "u64"
+        self._plan = cuda.kernel(self._device, "tbe/update.cu", "tbe_update_plan", **macros)
+        self._run = cuda.kernel(self._device, "tbe/update.cu", "tbe_update", **macros)
+
+    def __call__(self, count: int, fields: tuple[int, ...]) -> None:
+        """`fields` are those of `Update`."""
+        shape, tables = self._shape, self._tables
+        chunks = min(count // shape.smallest_chunk, _UPDATE_WANTED_CHUNKS + 2 * count // _UPDATE_CHUNK) + tables
+        # Floats for partial sums: two rows a chunk, but no more than 16 bytes a lookup once chunks fill the GPU.
+        ample = max(2 * _SLICE * count // _UPDATE_CHUNK + 1, 2 * _UPDATE_WANTED_CHUNKS * min(shape.widest, 1024))
+        room = min(2 * shape.widest * chunks, ample)
+        floats = room + 2 * shape.table_dims + 8 * tables
+        _held, regions = _workspace(self._device, 64, 16 * (tables + 1), 4 * chunks, 4 * floats)
+        fields = *fields, *regions, chunks, _UPDATE_WANTED_CHUNKS, room
+        self._plan(1 + min(_ceil_div(chunks, 1024), 128), 256, *fields)
+        self._run(_ceil_div(chunks, _UPDATE_WARPS), 32 * _UPDATE_WARPS, *fields)
+
+
+def is_near(layout: Layout, grad: Tensor) -> bool:
+    """Whether 32 bits can index the output's gradient."""
+    return grad.shape[0] * grad.stride(0) + layout.width < 2**32
+
+
+def is_aligned(layout: Layout, grad: Tensor) -> bool:
+    size = grad.element_size()
+    return not (grad.data_ptr() | grad.stride(0) * size) % min(16, _shape(layout).widest_grad_vector * size)
+
+
+def update(layout: Layout, gradient: Gradient, target: Target, cache: Cache | None) -> None:
+    # The vector width sets the order of sums, so it must not depend on where the gradient happens to lie.
+    if not is_aligned(layout, gradient.output_grad):
+        gradient = gradient._replace(output_grad=gradient.output_grad.clone(memory_format=torch.contiguous_format))
+    fields = *arguments.update_fields(layout, gradient, target), *(cache.fields() if cache else ())
+    Updater(layout, gradient, target, cache is not None)(gradient.lookups.entries.shape[0], fields)

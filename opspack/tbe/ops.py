@@ -26,7 +26,7 @@ _update = Backends(cuda.update, cpu.update, reference.update)
 _VERSIONS = {"": "auto", "0": "v1", "1": "v2"}
 
 
-def _version(layout: Layout) -> str:
+def version(layout: Layout) -> str:
     if layout.kernel != "auto":
         return layout.kernel
     value = os.environ.get("OPSPACK_TBE_V2", "")
@@ -60,7 +60,7 @@ def run_lookup(
     with cache.using(weight) as rows:
         if rows:
             rows.admit(lookups)
-        _forward(weight.device, layout, lookups, weight, output, _version(layout), rows)
+        _forward(weight.device, layout, lookups, weight, output, version(layout), rows)
     return output
 
 
@@ -144,6 +144,12 @@ def update_(
     run_update(weight, state, gradient, settings, spec, rule, stochastic)
 
 
+def target_of(weight: Tensor, state: list[Tensor], settings: Tensor, rule: str, stochastic: bool) -> Target:
+    row_state = state[-1] if RULES[rule].row_states else None
+    element_states = state[1 : 1 + len(RULES[rule].element_states)]
+    return Target(rule, weight, element_states, row_state, settings, state[0], stochastic)
+
+
 def run_update(
     weight: Tensor,
     state: list[Tensor],
@@ -154,12 +160,9 @@ def run_update(
     stochastic: bool,
 ) -> None:
     """`update_` on arguments that are known to fit."""
-    row_state = state[-1] if RULES[rule].row_states else None
-    element_states = state[1 : 1 + len(RULES[rule].element_states)]
-    target = Target(rule, weight, element_states, row_state, settings, state[0], stochastic)
-    rows = cache.find(weight)
+    target, rows = target_of(weight, state, settings, rule, stochastic), cache.find(weight)
     if rows:
-        rows.hold_states(element_states, state[1 + len(element_states) :])
+        rows.hold_states(target.element_states, state[1 + len(target.element_states) :])
     with rows.in_order() if rows else contextlib.nullcontext():
         _update(weight.device, Layout.of(spec), _gradient(gradient), target, rows)
 
@@ -184,8 +187,8 @@ def setup_lookup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def lookup_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     indices, offsets, per_sample_weights, weight = ctx.saved_tensors
     if ctx.cached:
-        weight, version = ctx.cached
-        if weight._version != version:
+        weight, saved_version = ctx.cached
+        if weight._version != saved_version:
             raise RuntimeError("the tables changed between a lookup and its backward(); call step() after backward()")
     of_tables = of_weights = None
     if ctx.needs_input_grad[0]:

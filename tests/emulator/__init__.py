@@ -9,6 +9,7 @@ from pathlib import Path
 
 from opspack.runtime import cache, cpu, cuda, dispatch, driver, nvrtc
 from opspack.runtime.sources import CSRC, CompileError, CompilerMissingError, Source
+from opspack.tbe import prepared
 
 HEADER = Path(__file__).with_name("cuda.h")
 FLAGS = [
@@ -55,6 +56,7 @@ def _buffer(data):
 def install(monkeypatch):
     monkeypatch.setitem(dispatch.NATIVE, "cpu", "cuda")
     monkeypatch.setattr(cuda, "kernel", _kernel)
+    monkeypatch.setattr(prepared, "_readers", {})  # They keep kernels, which a test may replace.
     monkeypatch.setattr(cuda, "multiprocessors", lambda device: 2)
     monkeypatch.setattr(driver, "constant", lambda device, data: ctypes.addressof(_buffer(data)))
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opspack.runtime.dispatch import address
 from opspack.runtime.eager import unobserved
 from opspack.tbe import ops, prepared
 from opspack.tbe.gradient import RowGradient
@@ -20,15 +21,15 @@ class _Lookup(torch.autograd.Function):
     """The forward also sorts a small CUDA batch, which takes one short kernel.
 
     Backward runs on autograd's own thread, where Python is several times slower for its cold caches, and the caller's
-    thread goes cold too if it waits long.
+    thread goes cold too if it waits long. A captured forward does not sort, since its replay would change `.grad`.
     """
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         weight, indices, offsets, per_sample_weights, token, spec, output_dtype = inputs
-        sorts = token is not None and not ctx.needs_input_grad[3]
+        sorts = token is not None and not ctx.needs_input_grad[3] and not _is_captured(weight)
         output, ctx.sorted = prepared.lookup(weight, indices, offsets, per_sample_weights, spec, output_dtype, sorts)
-        ctx.captured = _is_captured(weight)
+        ctx.weights_address = address(per_sample_weights)
         ops.setup_lookup(ctx, inputs, output)
         ctx.grad_dtype = (weight.grad_dtype if weight.is_leaf else None) or ctx.dtype
         return output
@@ -39,7 +40,8 @@ class _Lookup(torch.autograd.Function):
         if ctx.needs_input_grad[3] or torch.is_grad_enabled() or not unobserved(grad):
             return ops.lookup_backward(ctx, grad)
         indices, offsets, weights, _ = ctx.saved_tensors
-        if lookups is None or ctx.captured != _is_captured(grad):  # A graph needs memory of its own.
+        # A hook may have changed the saved weights, and a graph needs memory of its own.
+        if lookups is None or address(weights) != ctx.weights_address or _is_captured(grad):
             lookups = ops.sort_checked(indices, offsets, weights, Layout.of(ctx.spec))
         part = Part(grad, lookups, None, grad._version)
         return RowGradient(Contents(ctx.spec, [part]), ctx.grad_dtype, grad.device), *(None,) * 6

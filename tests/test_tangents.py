@@ -10,6 +10,7 @@ CALLS = {
     "put": lambda x: opspack.masked_index_put(torch.zeros(3, 2), IDS, x),
     "put_": lambda x: opspack.masked_index_put_(torch.zeros(3, 2), IDS, x),
     "select": lambda x: opspack.masked_index_select(x, IDS, torch.zeros(3, 2)),
+    "group": lambda x: opspack.group_index_select_dim0([x], [IDS]),
     "select_": lambda x: opspack.masked_index_select_(torch.zeros(2, 2), IDS, x),
     "permute_pooled": lambda x: opspack.permute_pooled_embs(x, [0, 1, 2], [1, 0]),
     "regroup": lambda x: opspack.regroup_keyed_tensor([x], [["a", "b"]], [[1, 1]], [["b"]])[0],

@@ -11,17 +11,21 @@ struct Args {
   Ints rows;
   Ints first_bags;  // Of each feature, and their end, in units of `batch`.
   i64 batch, features, bags, count;
-  u64* repairs;  // Their number, and then whether any offset is bad. Both start as 0.
+  u64* repairs;  // Their number, whether any offset is bad, and whether any of `first_bags` is. All start as 0.
   Fault* fault;
   i64 offsets_code, end_code, id_code;
 
-  INLINE i64 first_id(i64 feature) const { return offsets[clamp(first_bags[feature] * batch, 0, bags)]; }
+  INLINE i64 first_id(i64 feature) const { return offsets[first_bags[feature] * batch]; }
 };
 
 constexpr int kThreads = 256, kIdsPerThread = 8;  // The launcher's too.
 
 CUDA_KERNEL(find_bad_offsets, Args, kThreads, 8) {
   const i64 i = i64(blockIdx.x) * kThreads + threadIdx.x;
+  for (i64 f = i; f <= a.features; f += i64(gridDim.x) * kThreads) {  // The caller reports these.
+    const i64 first = a.first_bags[f];
+    if (first < (f ? a.first_bags[f - 1] : 0) || first * a.batch > a.bags) a.repairs[2] = 1;
+  }
   if (i > a.bags) return;
   const i64 entry = a.offsets[i];
   if (entry < (i ? a.offsets[i - 1] : 0)) {
@@ -37,7 +41,7 @@ CUDA_KERNEL(find_bad_offsets, Args, kThreads, 8) {
 // Each offset becomes the largest so far, within [0, count]. This is rare, so one block does it, a stretch a thread.
 CUDA_KERNEL(repair_offsets, Args, kThreads, 1) {
   __shared__ i64 largest[kThreads];
-  if (!a.repairs[1]) return;
+  if (!a.repairs[1] || a.repairs[2]) return;
   const i64 each = a.bags / kThreads + 1, begin = threadIdx.x * each, end = lesser(begin + each, a.bags + 1);
   i64 top = 0, repairs = 0;
   for (i64 i = begin; i < end; ++i) top = greater<i64>(top, a.offsets[i]);
@@ -55,7 +59,7 @@ CUDA_KERNEL(repair_offsets, Args, kThreads, 1) {
 }
 
 CUDA_KERNEL(check_ids, Args, kThreads, 6) {
-  if (a.fault && a.repairs[1]) return;
+  if ((a.fault && a.repairs[1]) || a.repairs[2]) return;
   const i64 first = i64(blockIdx.x) * kThreads * kIdsPerThread;
   INDEX ids[kIdsPerThread];
 #pragma unroll

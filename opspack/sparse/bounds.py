@@ -44,11 +44,12 @@ def _bounds_check(
     if check_mode == _NONE:
         return
     if batch_offsets is not None:
-        batch_offsets = checked_offsets(batch_offsets, offsets.shape[0] - 1, "B_offsets", "len(offsets) - 1")
+        batch_offsets = batch_offsets.contiguous()
+        checked_offsets(batch_offsets, offsets.shape[0] - 1, "B_offsets", "len(offsets) - 1")
     batch = Batch(rows_per_table.contiguous(), indices.contiguous(), offsets.contiguous(), batch_offsets)
     repairs = check_batch(indices.device, batch, check_mode not in _FATAL)
     for given, own in (indices, batch.indices), (offsets, batch.offsets):
-        if own is not given and check_mode not in _FATAL:
+        if own is not given and check_mode not in _FATAL and (not repairs.is_cpu or repairs.item()):
             given.copy_(own)
     if check_mode in _WARNING:
         warning.copy_(repairs)

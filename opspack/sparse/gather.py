@@ -1,4 +1,4 @@
-"""Gathers runs of rows that may repeat. The gradient sums the repeats in fp32 and in a fixed order, however many.
+"""Gathers runs of rows that may repeat. The gradient sums the repeats in at least fp32, and in a fixed order.
 
 Of torch's gathers, `index_select` adds its gradient with atomics, and on CUDA `embedding` has a rare race in
 torch 2.11 (https://github.com/pytorch/pytorch/pull/187687).
@@ -24,12 +24,23 @@ def _runs(starts: Tensor, offsets: Tensor, gathered: int, available: int) -> map
     return maps.Pick(runs, whole, torch.zeros_like(starts), starts, 1)
 
 
+def _sum_by_key(out: Tensor, values: Tensor, sorted_keys: Tensor) -> None:
+    offsets = torch.searchsorted(sorted_keys, torch.arange(len(out) + 1, device=out.device, dtype=sorted_keys.dtype))
+    run(out.device, out, Task("Sum", Offsets.of(offsets, len(values)), values=values))
+
+
 def _sum_by_place(out: Tensor, values: Tensor, places: Tensor) -> None:
     if values.is_complex():
         return _sum_by_place(torch.view_as_real(out), torch.view_as_real(values), places)
     places, order = places.sort(stable=True)
-    offsets = torch.searchsorted(places, torch.arange(len(out) + 1, device=places.device, dtype=places.dtype))
-    run(out.device, out, Task("Sum", Offsets.of(offsets, len(values)), values=values[order].contiguous()))
+    values = values[order].contiguous()
+    if len(out) <= 2 * len(values):
+        return _sum_by_key(out, values, places)
+    # Most rows get nothing, so only the others are given a segment.
+    ranks = places.diff(prepend=places[:1]).ne(0).cumsum(0)
+    sums = values.new_empty(values.shape)
+    _sum_by_key(sums, values, ranks)
+    out.zero_()[places] = sums[ranks]
 
 
 @operator("sparse_gather", meta.gather)

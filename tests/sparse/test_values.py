@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import opspack
 from opspack import sparse
+from opspack.runtime import dispatch, faults
 from tests.sparse.cases import NAMES, arguments, compare, jagged_ids, offsets_of, on
 
 BUCKETIZE = "block_bucketize_sparse_features"
@@ -198,6 +199,12 @@ def test_selections_sum_many_repeats_exactly(backend, dtype):
         assert grad.tolist() == [[1024] * 2, [0] * 2, [3072] * 2]
 
 
+def test_a_few_picks_of_many_rows(backend):
+    picks = torch.tensor([899, 0, 4, 899, 899, 7])
+    compare("group_index_select_dim0", backend, [torch.randn(900, 3)], [picks])
+    compare("batch_index_select_dim0", backend, torch.randn(4500), picks, [3, 3], [900, 900], [2, 3], True)
+
+
 def test_selections_have_second_derivatives(device):
     picks = torch.tensor([2, 0, 2, 1, 1], device=device)
 
@@ -264,3 +271,18 @@ def test_bounds_check_with_a_batch_size_for_each_feature(backend):
     )
     sparse.bounds_check_indices(rows, ids, offsets, 2, warning, None, first_bags)
     assert ids.tolist() == [0, 5, 5, 5]
+
+
+@pytest.mark.parametrize("first_bags", [[0, -1, 4], [0, 3, 1], [0, 2, 2**62]])
+def test_bad_batch_offsets_cost_no_id(backend, monkeypatch, first_bags):
+    rows, ids, offsets, warning, first_bags = on(
+        backend, list(map(torch.tensor, ([100, 3], [50, 60, 1, 7], [0, 2, 1, 3, 4], [0], first_bags)))
+    )
+    with pytest.raises(ValueError, match="B_offsets"):
+        with monkeypatch.context() as patch:
+            if dispatch.NATIVE.get(backend) == "cuda":  # As on a GPU, the error comes after all kernels.
+                patch.setattr(faults, "poll_thread", lambda: None)
+            sparse.bounds_check_indices(rows, ids, offsets, 2, warning, None, first_bags)
+        faults.poll_thread()
+        opspack.check()
+    assert (ids.tolist(), offsets.tolist()) == ([50, 60, 1, 7], [0, 2, 1, 3, 4])

@@ -45,7 +45,7 @@ def _check_cuda(batch: Batch, repair: bool) -> Tensor:
         cuda.kernel(device, "sparse/bounds.cu", name, INDEX=indices.dtype, OFFSET=offsets.dtype)
         for name in ("find_bad_offsets", "repair_offsets", "check_ids")
     )
-    repairs = indices.new_zeros(2, dtype=torch.int64)
+    repairs = indices.new_zeros(3, dtype=torch.int64)
     fields = (
         *(indices.data_ptr(), offsets.data_ptr(), *ints_fields(rows), *ints_fields(first_bags)),
         *(bags // features if first_bags is None else 1, features, bags, count, repairs.data_ptr()),

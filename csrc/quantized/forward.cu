@@ -58,7 +58,7 @@ CUDA_KERNEL(quantized_forward, LookupArgs, kThreads, 8) {
       constexpr int kKind = decltype(kind)::kValue;
       const Lane<kKind> lane(a.weight, storage, feature.dim, storage.group_bits, share.slice);
       OUTPUT* output = a.output + u64(window.first_sample) * u32(a.layout.width) + feature.column;
-      const auto stream = [&](Range range, Sum<kKind>& sum, auto added) {
+      const auto stream = [&](Range range, Sum<kKind>& sum, auto added, const u32&) {
         stream_rows(a, feature, storage, lane, range, sum, added);
       };
       const auto store = [&](u32 bag, const Sum<kKind>& sum) {

@@ -9,10 +9,41 @@
 template <int V>
 constexpr int kDepthFor = V > 1 ? 4 : sizeof(WEIGHT) == 2 ? 3 : 2;
 
+// `count` rows of `width` elements after `start`. Left to itself, the compiler takes more instructions for this.
+INLINE const WEIGHT* advanced(const WEIGHT* start, u32 count, u32 width) {
+#ifdef __CUDACC__
+  const WEIGHT* result;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(result) : "r"(count), "r"(width * u32(sizeof(WEIGHT))), "l"(start));
+  __builtin_assume(__isGlobal(result));
+  return result;
+#else
+  return start + u64(count) * width;
+#endif
+}
+
+// Loads a lane's piece of the row at `place`. Rows that the GPU's caches hold are bound by these instructions.
+template <int V>
+INLINE void load_row(Piece<WEIGHT, V>& piece, const LookupArgs& a, const Feature& feature, const Lane<V>& lane,
+                     u32 place) {
+  if constexpr (V == 1 || CACHED) {
+    piece.template load<Access::kReadOnly>(a.row_at(feature, place), lane, place != kNoRow);
+  } else {
+    const WEIGHT* own = advanced(a.weight + feature.start + lane.first, place, feature.dim);
+#pragma unroll
+    for (int i = 0; i < lane.kVectors; ++i) {
+      piece.packs[i] = Pack<WEIGHT, V>::zeros();
+      if (lane.holds(i) & (place != kNoRow)) piece.packs[i] = Pack<WEIGHT, V>::template load<Access::kReadOnly>(own);
+      own = advanced(own, 1, lane.step);
+    }
+  }
+}
+
 // Calls `visit(position, piece, weight)` for a lane group's `range` of lookups, in order. The whole warp calls it, with
 // a range per group. To keep the groups in step it also visits positions past the range, with a piece of zeros.
-template <int V, class Visit>
-INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Lane<V>& lane, Range range, Visit visit) {
+// Where `is_plain(first, count)`, which the warp must agree on, it calls `visit_plain` for those positions instead.
+template <int V, class Visit, class IsPlain, class VisitPlain>
+INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Lane<V>& lane, Range range, Visit visit,
+                        IsPlain is_plain, VisitPlain visit_plain) {
   constexpr int kDepth = kDepthFor<V>;
   const int group = 1 << group_bits(feature.dim), member = lane_id() & (group - 1);
   const u32 longest = warp_max(range.size());
@@ -38,16 +69,23 @@ INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Lane<
       Piece<WEIGHT, V> pieces[kDepth];
 #pragma unroll
       for (int k = 0; k < kDepth; ++k) {
-        const u32 place = __shfl_sync(kAllLanes, places[k], turn, group);
-        pieces[k].template load<Access::kReadOnly>(a.row_at(feature, place), lane, place != kNoRow);
+        load_row(pieces[k], a, feature, lane, __shfl_sync(kAllLanes, places[k], turn, group));
       }
+      const u32 first = range.begin + done + turn * kDepth;
+      const auto visit_each = [&](auto visitor) {
 #pragma unroll
-      for (int k = 0; k < kDepth; ++k) {
-        const float weight = WEIGHTED ? __shfl_sync(kAllLanes, weights[k], turn, group) : 1.0f;
-        visit(range.begin + done + turn * kDepth + k, pieces[k], weight);
-      }
+        for (int k = 0; k < kDepth; ++k) {
+          visitor(first + k, pieces[k], WEIGHTED ? __shfl_sync(kAllLanes, weights[k], turn, group) : 1.0f);
+        }
+      };
+      is_plain(first, kDepth) ? visit_each(visit_plain) : visit_each(visit);
     }
   }
+}
+
+template <int V, class Visit>
+INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Lane<V>& lane, Range range, Visit visit) {
+  stream_rows(a, feature, lane, range, visit, [](u32, u32) { return false; }, visit);
 }
 
 INLINE OUTPUT* output_row(const LookupArgs& a, const Feature& feature, u32 sample) {

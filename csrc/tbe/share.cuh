@@ -80,8 +80,9 @@ INLINE void for_each_window(const Args& a, const Share& share, Visit visit) {
   }
 }
 
-// Pools a window's bags with groups of 2^bits lanes. `stream(range, sum, added)` adds a group's rows to `sum`, and
-// calls `added(position)` after each; `store(bag, sum)` finishes a bag. `Sum::settled()` gives its `Columns` terms.
+// Pools a window's bags with groups of 2^bits lanes. `stream(range, sum, added, bag_end)` adds a group's rows to `sum`,
+// and calls `added(position)` after each, or at least after the one before `bag_end`, which that call moves on.
+// `store(bag, sum)` finishes a bag. `Sum::settled()` gives its `Columns` terms.
 template <class Sum, int Columns, class Stream, class Store>
 INLINE void pool_window(const Window& window, int bits, float (*carries)[kThreads], Stream stream, Store store) {
   const u32 *starts = window.starts, bags = window.bags;
@@ -102,7 +103,7 @@ INLINE void pool_window(const Window& window, int bits, float (*carries)[kThread
 #pragma unroll
     for (int e = 0; e < Columns; ++e) carries[e][threadIdx.x] = terms[e];
   };
-  stream(range, sum, [&](u32 position) {
+  const auto added = [&](u32 position) {
     if (position + 1 != bag_end || position >= range.end) return;
     if (starts[bag] < begin) {
       carry();
@@ -111,7 +112,8 @@ INLINE void pool_window(const Window& window, int bits, float (*carries)[kThread
     }
     sum = Sum{};
     while (bag_end == position + 1 && bag_end < range.end) bag_end = starts[++bag + 1];
-  });
+  };
+  stream(range, sum, added, bag_end);
 
   const bool unfinished = bag_end > range.end;
   if (unfinished && starts[bag] < begin) carry();

@@ -9,9 +9,11 @@ import torch
 import opspack
 from tests.differential.draws import quarters
 from tests.differential.harness import Call, differentiated
+from tests.guards import POISON
 from tests.transfer.helpers import FUNCTIONAL, IN_PLACE, deterministic, random_bits
 
 _DTYPES = [torch.float32, torch.float16, torch.uint8, torch.bool, torch.int64, torch.complex64]
+_bits = partial(random_bits, below=POISON)  # The harness takes poison in a result for unwritten memory.
 
 
 def _shapes(draw):
@@ -39,7 +41,7 @@ def _functional(op, draw):
 
 
 def _in_place(op, draw):
-    dst, indices, values, count = _arguments(op, draw, partial(random_bits, dtype=draw.choice(_DTYPES)))
+    dst, indices, values, count = _arguments(op, draw, partial(_bits, dtype=draw.choice(_DTYPES)))
     targets = indices[indices >= 0]
     races = op == "put" and len(targets.unique()) < len(targets)
     host_side, options = draw.choice(["dst", "values", None]), (draw.chance(0.3), draw.choice([-1, 1, 5]))
@@ -55,7 +57,7 @@ def _in_place(op, draw):
 
 def _pair(draw):
     (shape, _, rows), dtype = _shapes(draw), draw.choice(_DTYPES)
-    host, dev = random_bits(shape, dtype), random_bits(shape, dtype)
+    host, dev = _bits(shape, dtype), _bits(shape, dtype)
     draw.spoil(rows, edges=[shape[0]])
     rows = draw.choice([rows, rows, rows, None, slice(draw.size(shape[0]), draw.size(shape[0]))])
     direction, non_blocking = draw.choice(["sync_to_device", "sync_to_host"]), draw.chance()

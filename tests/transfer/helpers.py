@@ -8,7 +8,6 @@ import torch
 from torch._inductor.utils import run_and_get_code
 
 from opspack.transfer import masked_index_put, masked_index_put_, masked_index_select, masked_index_select_
-from tests.guards import POISON
 
 IN_PLACE = {"put": masked_index_put_, "select": masked_index_select_}
 FUNCTIONAL = {"put": masked_index_put, "select": masked_index_select}
@@ -25,9 +24,9 @@ def by_loop(op, dst, indices, values, count=None):
     return torch.stack(rows)
 
 
-def random_bits(shape, dtype, device="cpu"):
-    """Any bytes but the guards' poison, so NaNs too."""
-    high = 2 if dtype == torch.bool else POISON
+def random_bits(shape, dtype, device="cpu", below=256):
+    """Any bit pattern of the dtype whose bytes are less than `below`, NaNs included."""
+    high = 2 if dtype == torch.bool else below
     data = torch.randint(high, (torch.Size(shape).numel() * dtype.itemsize,), dtype=torch.uint8)
     return data.to(device).view(dtype).view(shape)
 

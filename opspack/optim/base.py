@@ -1,4 +1,4 @@
-"""What the optimizers share: stepping, updating in backward, and state dicts."""
+"""What the optimizers share: stepping, and updating in backward."""
 
 import weakref
 from collections import defaultdict
@@ -9,15 +9,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from opspack.optim import checkpoint
 from opspack.optim.group import Group, check_options
 from opspack.optim.state import LiveState, State
 from opspack.runtime import faults
 from opspack.runtime.eager import unobserved
-from opspack.tbe.checkpoint import shape_problem, version_problem
 from opspack.tbe.module import IN_BACKWARD_HOOKS
-
-FORMAT_VERSION = 1
-"""Of state dicts. It is an option of each parameter group, which is where distributed checkpoint preserves it."""
 
 _GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 
@@ -31,7 +28,7 @@ class RowOptimizer(torch.optim.Optimizer):
         check_options(defaults)
         self._in_backward = in_backward
         self._states: dict[Tensor, State] = {}
-        super().__init__(params, {**defaults, "format_version": FORMAT_VERSION})
+        super().__init__(params, {**defaults, "format_version": checkpoint.FORMAT_VERSION})
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -129,64 +126,11 @@ class RowOptimizer(torch.optim.Optimizer):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        for parameter, state in self._states.items():
-            state.release()
-            self.state[parameter] = state.views()
-        try:
-            return super().state_dict()
-        finally:
-            self.state.update({parameter: LiveState(self.state[parameter]) for parameter in self._states})
+        return checkpoint.save(self, self._states)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies into the existing state, by table name, or raises and changes nothing.
-
-        torch's own version would cast the state to the parameter's dtype, and would replace tensors that a CUDA graph
-        has captured.
-        """
-        state_dict = state_dict.copy()
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = pre_hook(self, state_dict) or state_dict
-        saved_groups = state_dict["param_groups"]
-        sizes, saved_sizes = (
-            [len(group["params"]) for group in groups] for groups in (self.param_groups, saved_groups)
-        )
-        if sizes != saved_sizes:
-            raise ValueError(
-                f"state_dict has groups of {saved_sizes} parameters but the optimizer has {sizes}; "
-                "build the optimizer over the same parameters as were saved"
-            )
-        copies = []
-        for group, saved_group in zip(self.param_groups, saved_groups, strict=True):
-            if "format_version" not in saved_group:
-                raise ValueError("state_dict has no format_version; load one that an opspack optimizer saved")
-            if problem := version_problem(saved_group["format_version"], FORMAT_VERSION):
-                raise ValueError(problem)
-            check_options(saved_group)
-            for parameter, key in zip(group["params"], saved_group["params"], strict=True):
-                # Distributed checkpoint leaves out the state of frozen parameters.
-                if parameter.requires_grad or key in state_dict["state"]:
-                    copies += self._pair_up(parameter, key, state_dict["state"].get(key, {}))
-        for state in self._states.values():
-            state.release()
-        with torch.no_grad():
-            for view, value in copies:
-                view.copy_(value)
-            for group, saved_group in zip(self.param_groups, saved_groups, strict=True):
-                _load_options(group, saved_group)
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
-
-    def _pair_up(self, parameter: Tensor, key: Any, saved: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
-        views = self._states[parameter].views()
-        if saved.keys() != views.keys():
-            raise ValueError(
-                f"state_dict['state'][{key!r}] lacks {sorted(views.keys() - saved.keys())} and has "
-                f"{sorted(saved.keys() - views.keys())} to spare; load what {self._rule} saved for the same tables"
-            )
-        for name, view in views.items():
-            if problem := shape_problem(f"state_dict['state'][{key!r}][{name!r}]", saved[name], view.shape):
-                raise ValueError(problem)
-        return [(view, saved[name]) for name, view in views.items()]
+        """Copies into the existing state, by table name, or raises and changes nothing."""
+        checkpoint.load(self, self._states, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         for state in self._states.values():
@@ -197,13 +141,3 @@ class RowOptimizer(torch.optim.Optimizer):
         super().__setstate__({**state, "state": defaultdict(dict)})
         for group in self.param_groups:
             self._connect(group)  # type: ignore[arg-type]
-
-
-def _load_options(group: dict[str, Any], saved: dict[str, Any]) -> None:
-    for name, value in saved.items():
-        if name == "params":
-            continue
-        if isinstance(group.get(name), Tensor):
-            group[name].fill_(float(value))
-        else:
-            group[name] = value.clone() if isinstance(value, Tensor) else value

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from opspack.runtime.dispatch import address
 from opspack.runtime.faults import Uninterrupted
-from opspack.tbe import admission, arguments
+from opspack.tbe import admission, arguments, locks
 from opspack.tbe.layout import Layout
 from opspack.tbe.records import Lookups
 from opspack.transfer import host_memory, rows
@@ -72,6 +72,7 @@ def using(weight: Tensor) -> contextlib.AbstractContextManager["RowCache | None"
 class RowCache:
     def __init__(self, layout: Layout, weight: Tensor, capacity: int, holds_states: bool) -> None:
         self.layout, self.holds_states, self._device = layout, holds_states, weight.device
+        self.lock = locks.new()
         self._capacity = capacity = min(capacity, layout.total_rows)
         self._dims = sorted({table.dim for table in layout.tables})
         self._pitch = self._dims[-1] + -self._dims[-1] % 8  # So that every slot is aligned for any vector.
@@ -105,9 +106,11 @@ class RowCache:
 
     @contextlib.contextmanager
     def turn(self) -> Iterator["RowCache"]:
-        self.follow_outside_writes()
-        with self.in_order():
-            yield self
+        """The cache is this thread's inside the block, and has no stale row. Turns may be nested."""
+        with self.lock:
+            self.follow_outside_writes()
+            with self.in_order():
+                yield self
 
     def hold_states(self, element_states: Sequence[Tensor], row_states: Sequence[Tensor]) -> None:
         """Keeps an optimizer's states beside the weights, in place of any other's."""

@@ -1,16 +1,33 @@
 """The state dict format of `TableBatchedEmbedding`: `tables.<name>.weight`, a `[rows, dim]` tensor for each table."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from opspack.tbe.layout import Layout, Table
+from opspack.tbe.layout import SPEC_ATTRIBUTE, Layout, Table
+from opspack.transfer import host_memory
 
 FORMAT_VERSION = 1
 """Kept in the state dict's `_metadata`, as torch does. A dict that has lost its metadata is version 1."""
+
+MODULES: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""Those that hold float tables. A weak reference to the weight itself would make `swap_tensors` refuse it."""
+
+
+def is_table_view(tensor: Tensor) -> bool:
+    """Whether `tensor` is a view of a module's tables, such as `table(name)`, which no backward gives a gradient."""
+    if hasattr(tensor, SPEC_ATTRIBUTE) or tensor.requires_grad or not torch._C._has_storage(tensor):
+        return False
+    weights = [module._parameters.get("weight") for module in list(MODULES)]
+    wholes = [whole for w in weights if w is not None for whole in (w, host_memory.host_view(w))]
+    return any(
+        whole.device == tensor.device and 0 <= tensor.data_ptr() - whole.data_ptr() < whole.nbytes for whole in wholes
+    )
 
 
 def key(table: str, state: str = "weight") -> str:

@@ -190,6 +190,7 @@ class TableBatchedEmbedding(nn.Module):
     def _adopt_weight(self) -> None:
         """Sets up what a copy or a conversion of the weight loses."""
         weight = self.weight
+        checkpoint.MODULES.add(self)
         setattr(weight, SPEC_ATTRIBUTE, self._spec)
         setattr(weight, residence.HOST_ATTRIBUTE, self._on_host)
         # GradScaler refuses fp16 gradients. A RowGradient only carries the label, so this costs no memory.

@@ -1,5 +1,9 @@
 """Tells those who follow a module's weight which of its rows have changed."""
 
+import contextlib
+from collections.abc import Iterator
+
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -13,6 +17,14 @@ UPDATE_OBSERVERS = WeakIdKeyDictionary()
 def notify_observers(weight: Tensor, touched: Sorted | None) -> None:
     for observer in UPDATE_OBSERVERS.get(weight, ()) if UPDATE_OBSERVERS.data else ():
         observer(touched)
+
+
+@contextlib.contextmanager
+def updating(weight: Tensor, touched: Sorted | None) -> Iterator[None]:
+    """Wraps an update. The rows are marked and the version is raised first, so that an interrupt hides nothing."""
+    torch._C._increment_version((weight,))
+    notify_observers(weight, touched)
+    yield
 
 
 def expect_writes(spec: str) -> None:

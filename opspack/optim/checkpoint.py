@@ -1,0 +1,87 @@
+"""The optimizers' state dicts: `step`, and for tables `seed` and `tables.<name>.<state>`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from opspack.optim.group import check_options
+from opspack.optim.state import LiveState, State
+from opspack.tbe.checkpoint import shape_problem, version_problem
+
+FORMAT_VERSION = 1
+"""It is an option of each parameter group, which is where distributed checkpoint preserves it."""
+
+
+def save(optimizer: Optimizer, states: dict[Tensor, State]) -> dict[str, Any]:
+    for parameter, state in states.items():
+        state.release()
+        optimizer.state[parameter] = state.views()
+    try:
+        return Optimizer.state_dict(optimizer)
+    finally:
+        optimizer.state.update({parameter: LiveState(optimizer.state[parameter]) for parameter in states})
+
+
+def load(optimizer: Optimizer, states: dict[Tensor, State], state_dict: dict[str, Any]) -> None:
+    """Copies into the existing state, by table name, or raises and changes nothing.
+
+    torch's own version would cast the state to the parameter's dtype, and would replace tensors that a CUDA graph has
+    captured.
+    """
+    state_dict = state_dict.copy()
+    for pre_hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
+        state_dict = pre_hook(optimizer, state_dict) or state_dict
+    saved_groups = state_dict["param_groups"]
+    sizes, saved_sizes = (
+        [len(group["params"]) for group in groups] for groups in (optimizer.param_groups, saved_groups)
+    )
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"state_dict has groups of {saved_sizes} parameters but the optimizer has {sizes}; "
+            "build the optimizer over the same parameters as were saved"
+        )
+    copies = []
+    for group, saved_group in zip(optimizer.param_groups, saved_groups, strict=True):
+        if "format_version" not in saved_group:
+            raise ValueError("state_dict has no format_version; load one that an opspack optimizer saved")
+        if problem := version_problem(saved_group["format_version"], FORMAT_VERSION):
+            raise ValueError(problem)
+        check_options(saved_group)
+        for parameter, key in zip(group["params"], saved_group["params"], strict=True):
+            # Distributed checkpoint leaves out the state of frozen parameters.
+            if parameter.requires_grad or key in state_dict["state"]:
+                copies += _pair_up(states[parameter], key, state_dict["state"].get(key, {}))
+    for state in states.values():
+        state.release()
+    with torch.no_grad():
+        for view, value in copies:
+            view.copy_(value)
+        for group, saved_group in zip(optimizer.param_groups, saved_groups, strict=True):
+            _load_options(group, saved_group)
+    for post_hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+        post_hook(optimizer)
+
+
+def _pair_up(state: State, key: Any, saved: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
+    views = state.views()
+    if saved.keys() != views.keys():
+        raise ValueError(
+            f"state_dict['state'][{key!r}] lacks {sorted(views.keys() - saved.keys())} and has "
+            f"{sorted(saved.keys() - views.keys())} to spare; load what {state.rule} saved for the same tables"
+        )
+    for name, view in views.items():
+        if problem := shape_problem(f"state_dict['state'][{key!r}][{name!r}]", saved[name], view.shape):
+            raise ValueError(problem)
+    return [(view, saved[name]) for name, view in views.items()]
+
+
+def _load_options(group: dict[str, Any], saved: dict[str, Any]) -> None:
+    for name, value in saved.items():
+        if name == "params":
+            continue
+        if isinstance(group.get(name), Tensor):
+            group[name].fill_(float(value))
+        else:
+            group[name] = value.clone() if isinstance(value, Tensor) else value

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ _C_TYPES = {
     torch.int64: "i64",
     torch.uint8: "u8",
 }
+_SUFFIXES = (".py", ".pyc", ".txt", ".h", ".cpp", ".cu", ".cuh")
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 Define = int | str | torch.dtype
@@ -32,6 +34,20 @@ class CompilerMissingError(RuntimeError):
 
 class CompileError(RuntimeError):
     """A compiler rejected a kernel."""
+
+
+@functools.cache
+def fingerprint() -> str:
+    """A hash of all of opspack's sources, which is the same wherever they are installed."""
+    digest = hashlib.sha256()
+    for root in _PACKAGE, CSRC, CSRC.parent / "meta":
+        for folder, folders, names in os.walk(root, followlinks=True):
+            folders[:] = sorted(set(folders) - {"__pycache__", "csrc", "meta"})
+            for name in sorted(names):
+                if name.endswith(_SUFFIXES) and not name.startswith("."):
+                    with open(os.path.join(folder, name), "rb") as file:
+                        digest.update(b"%b\0%b\0" % (os.fsencode(name), file.read()))
+    return digest.hexdigest()
 
 
 @functools.cache

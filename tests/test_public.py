@@ -142,8 +142,10 @@ opspack::jagged_compress(Tensor values, Tensor words, SymInt rows, bool transpos
 opspack::jagged_concat(Tensor left, Tensor left_offsets, Tensor right, Tensor right_offsets) -> Tensor
 opspack::jagged_copy_segments(Tensor values, Tensor source, Tensor target, SymInt rows, Tensor? picks, Tensor? shifts, bool transposed, str hint) -> Tensor
 opspack::jagged_dense_bmm(Tensor x, Tensor offsets, Tensor y, SymInt max_length) -> Tensor
+opspack::jagged_dense_bmm_waiting(Tensor x, Tensor offsets, Tensor y, SymInt max_length) -> Tensor
 opspack::jagged_dots(Tensor values, Tensor offsets, Tensor vectors, SymInt heads, SymInt max_length) -> Tensor
 opspack::jagged_jagged_bmm(Tensor x, Tensor y, Tensor offsets, SymInt max_length) -> Tensor
+opspack::jagged_jagged_bmm_waiting(Tensor x, Tensor y, Tensor offsets, SymInt max_length) -> Tensor
 opspack::jagged_max(Tensor values, Tensor offsets) -> Tensor
 opspack::jagged_max_backward(Tensor grad, Tensor values, Tensor offsets, Tensor maxima) -> Tensor
 opspack::jagged_pad(Tensor values, Tensor[] offsets, SymInt[] max_lengths, Scalar padding, Tensor? factor, Tensor? addend) -> Tensor

@@ -19,16 +19,28 @@
   }                                                      \
   static void name##_body(const Args& a, int threads)
 
-// Calls `body(task)` for each task in [0, tasks). Threads take tasks in order as they fall idle. The OpenMP runtime is
-// the one that torch has loaded, so these are torch's threads.
+// `GOMP_parallel` of the OpenMP runtime that torch has loaded, or null. opspack/runtime/cpu.py sets it.
+extern "C" {
+void (*start_threads)(void (*run)(void*), void* data, unsigned threads, unsigned flags) = nullptr;
+}
+
+// Calls `body(task)` for each task in [0, tasks), on torch's threads. They take tasks in order as they fall idle.
 template <class Body>
 inline void parallel_for(int threads, i64 tasks, Body body) {
-  if (threads <= 1 || tasks <= 1) {
+  if (threads <= 1 || tasks <= 1 || start_threads == nullptr) {
     for (i64 task = 0; task < tasks; ++task) body(task);
     return;
   }
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (i64 task = 0; task < tasks; ++task) body(task);
+  struct Work {
+    Body& body;
+    i64 tasks;
+    alignas(64) i64 next;
+  } work{body, tasks, 0};
+  const auto run = [](void* data) {
+    Work& shared = *static_cast<Work*>(data);
+    for (i64 task; (task = __atomic_fetch_add(&shared.next, 1, __ATOMIC_RELAXED)) < shared.tasks;) shared.body(task);
+  };
+  start_threads(run, &work, threads, 0);
 }
 
 // Asks for `bytes` at `address`, which need not be valid, to be brought into the cache.

@@ -17,8 +17,10 @@ _SCALARS = frozenset([int, float, bool, str, type(None)])
 class Operator(Generic[P, R]):
     """`torch.ops.opspack.<name>`. Call it with positional arguments."""
 
-    def __init__(self, name: str, body: Callable[P, R], fake: Callable[..., Any]) -> None:
-        self.definition = torch.library.custom_op(f"opspack::{name}", body, mutates_args=())
+    def __init__(self, name: str, body: Callable[P, R], fake: Callable[..., Any], waits: bool = False) -> None:
+        """An op that `waits` for the GPU is tagged, so that the compiler keeps it out of CUDA graphs."""
+        tags = [torch.Tag.cudagraph_unsafe] if waits else []
+        self.definition = torch.library.custom_op(f"opspack::{name}", body, mutates_args=(), tags=tags)
         self.definition.register_fake(fake)
         self._name = name
         self._body = body
@@ -65,5 +67,5 @@ def _plain_tensors(args: Sequence[Any]) -> list[Tensor] | None:
     return tensors
 
 
-def operator(name: str, fake: Callable[..., Any]) -> Callable[[Callable[P, R]], Operator[P, R]]:
-    return lambda body: Operator(name, body, fake)
+def operator(name: str, fake: Callable[..., Any], waits: bool = False) -> Callable[[Callable[P, R]], Operator[P, R]]:
+    return lambda body: Operator(name, body, fake, waits)

@@ -1,18 +1,20 @@
 """A matrix product for each segment. Each op's gradients are made of the two."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opspack.jagged.arguments import autocast, length_limit
+from opspack.jagged.fusion import decompose_when_compiling
 from opspack.jagged.kernels import matmul
 from opspack.jagged.kernels.offsets import Offsets
-from opspack.jagged.operators import operator
+from opspack.jagged.operators import Operator
 from opspack.meta import jagged as meta
 
 
-@operator("jagged_dense_bmm", meta.dense_bmm)
-def _dense_bmm(x: Tensor, offsets: Tensor, y: Tensor, max_length: int) -> Tensor:
+def _multiply_dense(x: Tensor, offsets: Tensor, y: Tensor, max_length: int) -> Tensor:
     out = meta.dense_bmm(x, offsets, y, max_length)
     if not (y.is_contiguous() or y.mT.is_contiguous()):
         y = y.contiguous()
@@ -20,11 +22,25 @@ def _dense_bmm(x: Tensor, offsets: Tensor, y: Tensor, max_length: int) -> Tensor
     return out
 
 
-@operator("jagged_jagged_bmm", meta.jagged_bmm)
-def _jagged_bmm(x: Tensor, y: Tensor, offsets: Tensor, max_length: int) -> Tensor:
+def _multiply_jagged(x: Tensor, y: Tensor, offsets: Tensor, max_length: int) -> Tensor:
     out = meta.jagged_bmm(x, y, offsets, max_length)
     matmul.multiply_jagged(out.device, out, x.contiguous(), y.contiguous(), Offsets.of(offsets, x.shape[0]), max_length)
     return out
+
+
+def _product(name: str, body: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Operator[..., Tensor]:
+    """On CUDA, fp64 waits for the GPU. A tag holds for every dtype, so compiled graphs get a twin op that has it."""
+    op, twin = Operator(name, body, fake), Operator(f"{name}_waiting", body, fake, waits=True)
+
+    def twin_if_waiting(x: Tensor, *rest: Any) -> Tensor | None:
+        return twin.definition(x, *rest) if x.is_cuda and x.dtype == torch.float64 else None
+
+    decompose_when_compiling(op.definition, twin_if_waiting)
+    return op
+
+
+_dense_bmm = _product("jagged_dense_bmm", _multiply_dense, meta.dense_bmm)
+_jagged_bmm = _product("jagged_jagged_bmm", _multiply_jagged, meta.jagged_bmm)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -11,17 +11,20 @@ import hashlib
 import os
 import shutil
 import stat
+import sys
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-
-import filelock
 
 from opspack.runtime.sources import CompilerMissingError
 
+if sys.platform != "win32":
+    import fcntl
+
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _SUFFIX = ".bin"
+_SETTING = "OPSPACK_CACHE_DIR to a directory that only you can write to"
 
 
 def directory() -> Path:
@@ -31,48 +34,80 @@ def directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute() / "opspack"
 
 
+def private_directory() -> Path:
+    """`directory()`, made if need be. An `OSError` says why it cannot be used."""
+    home = directory()
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not _is_private(home):
+        raise PermissionError("other users can write to it")
+    return home
+
+
 def usage() -> tuple[int, int]:
     """The number of entries and their bytes."""
     sizes = [entry.stat().st_size for entry in _entries(directory(), "*")]
     return len(sizes), sum(sizes)
 
 
+def shipped(name: str, missing: CompilerMissingError) -> Path:
+    """Where no compiler can serve, an entry by any compiler does, so that a cache can be filled ahead and shipped."""
+    for entry in _entries(directory(), f"{name}-*"):
+        if _is_whole(entry):
+            return entry
+    raise missing
+
+
 def fetch(name: str, compiler: Callable[[], str], build: Callable[[], bytes]) -> Path:
     """The entry for `name`, made by `build` if there is none.
 
-    `compiler` names the compiler, which is part of the key. Where it raises `CompilerMissingError`, an entry by any
-    compiler serves, so that a cache can be filled ahead and shipped.
+    `compiler` names the compiler, which is part of the key. Either function may raise `CompilerMissingError`.
     """
     try:
         file = f"{name}-{hashlib.sha256(compiler().encode()).hexdigest()[:12]}{_SUFFIX}"
-    except CompilerMissingError:
-        for entry in _entries(directory(), f"{name}-*"):
-            if _is_whole(entry):
-                return entry
-        raise
-    home = directory()
-    build = functools.cache(build)
+        return _fill_somewhere(file, functools.cache(build))
+    except CompilerMissingError as missing:
+        return shipped(name, missing)
+
+
+def _fill_somewhere(file: str, build: Callable[[], bytes]) -> Path:
     try:
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not _is_private(home):
-            raise PermissionError("other users can write to it")
-        return _fill(home / file, build)
+        return _fill(private_directory() / file, build)
     except OSError as error:
-        return _fill(_stand_in(home, error.strerror or str(error), os.getpid()) / file, build)
+        problem = f"{directory()} ({error.strerror or error})"
+    try:
+        entry = _fill(_stand_in(directory(), os.getpid()) / file, build)
+    except OSError as error:
+        raise CompilerMissingError(
+            f"kernels cannot be kept in {problem}, nor in a temporary directory ({error.strerror or error}); "
+            f"set {_SETTING}"
+        ) from error
+    _warn_of_stand_in(problem)
+    return entry
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The lock only saves work, so Windows and file systems without locks go without. The rename is still safe."""
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(path.open("ab"))
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX)
+                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # Closing would not do, after a fork.
+        yield
 
 
 def _fill(entry: Path, build: Callable[[], bytes]) -> Path:
     if _is_whole(entry):
         return entry
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(NotImplementedError):  # No locks on this file system: the rename is still safe.
-            stack.enter_context(filelock.FileLock(entry.with_suffix(".lock")))
+    with _locked(entry.with_suffix(".lock")):
         if not _is_whole(entry):
             binary = build()
-            draft = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=entry.parent))) / "draft"
-            draft.write_bytes(binary + hashlib.sha256(binary).digest())
-            draft.chmod(0o644)
-            draft.replace(entry)
+            with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
+                draft = Path(folder) / "draft"
+                draft.write_bytes(binary + hashlib.sha256(binary).digest())
+                draft.chmod(0o644)
+                draft.replace(entry)
     return entry
 
 
@@ -101,13 +136,13 @@ def _is_private(home: Path) -> bool:
 
 
 @functools.cache
-def _stand_in(home: Path, reason: str, pid: int) -> Path:
-    warnings.warn(
-        f"opspack cannot keep kernels in {home} ({reason}), so each process compiles them again. "
-        "Set OPSPACK_CACHE_DIR to a directory that only you can write to.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+def _warn_of_stand_in(problem: str) -> None:
+    message = f"opspack cannot keep kernels in {problem}, so each process compiles them again. Set {_SETTING}."
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+@functools.cache
+def _stand_in(home: Path, pid: int) -> Path:
     temporary = Path(tempfile.mkdtemp(prefix="opspack-"))
     atexit.register(lambda: shutil.rmtree(temporary, ignore_errors=True) if os.getpid() == pid else None)
     return temporary

@@ -11,15 +11,31 @@ from typing import Any
 import torch
 
 from opspack.runtime import driver, nvrtc
-from opspack.runtime.sources import Define, Source
+from opspack.runtime.sources import CompilerMissingError, Define, Source, remembered
+
+_UNFIT = ("CUDA_ERROR_NO_BINARY_FOR_GPU", "CUDA_ERROR_INVALID_IMAGE", "CUDA_ERROR_INVALID_SOURCE")
+"""How a driver refuses a binary from a newer CUDA, or for another GPU."""
+
+
+def architecture(index: int) -> int:
+    major, minor = torch.cuda.get_device_capability(index)
+    return 10 * major + minor
+
+
+def load(index: int, binary: bytes) -> Any:
+    with driver.setup(index) as api:
+        result = api.cuModuleLoadData(binary)
+    if result[0] and result[0].name in _UNFIT:
+        raise CompilerMissingError(
+            f"the driver cannot load kernels that were compiled for sm_{architecture(index)} ({result[0].name}); "
+            f"update the driver, or {driver.matching_bindings()}"
+        )
+    return driver.checked(result)
 
 
 @functools.cache
 def _module(index: int, source: Source) -> Any:
-    major, minor = torch.cuda.get_device_capability(index)
-    binary = nvrtc.binary(source, 10 * major + minor).read_bytes()
-    with driver.setup(index) as api:
-        return driver.checked(api.cuModuleLoadData(binary))
+    return load(index, nvrtc.binary(source, architecture(index)).read_bytes())
 
 
 class Kernel:
@@ -52,7 +68,7 @@ class Kernel:
                 api.cuCtxPopCurrent()
 
 
-@functools.cache
+@remembered
 def kernel(device: torch.device, path: str, name: str, **defines: Define) -> Kernel:
     """The kernel `name` of `csrc/<path>`, compiled for `device` with `defines` as macros."""
     return Kernel(device, Source.of(path, defines), name)

@@ -18,7 +18,7 @@ R = TypeVar("R")
 NATIVE = {"cuda": "cuda", "cpu": "cpu"}
 """The backend of each device type. Every other type gets the reference."""
 
-_warned: set[str] = set()
+_warned: set[tuple[str, str]] = set()
 
 type_of = functools.cache(operator.attrgetter("type"))
 """`device.type`, which torch formats anew, through a C++ stream, each time it is read."""
@@ -39,14 +39,18 @@ class Backends(Generic[P, R]):
             try:
                 result: R = getattr(self, backend)(*args, **kwargs)
             except CompilerMissingError as error:
-                if kind not in _warned:
-                    _warned.add(kind)
-                    message = f"opspack uses its slow PyTorch reference on {kind}: {error}."
-                    warnings.warn(message, RuntimeWarning, stacklevel=2)
+                _warn_of_reference(kind, error)
             else:
                 faults.poll_thread()
                 return result
         return self.reference(*args, **kwargs)
+
+
+def _warn_of_reference(kind: str, error: CompilerMissingError) -> None:
+    if (kind, error.ops) not in _warned and (kind, "") not in _warned:
+        where = f"{kind} for {error.ops}" if error.ops else kind
+        warnings.warn(f"opspack uses its slow PyTorch reference on {where}: {error}.", RuntimeWarning, stacklevel=3)
+        _warned.add((kind, error.ops))  # Last, so that a warning that is made an error is one each time.
 
 
 def address(tensor: torch.Tensor | None) -> int:

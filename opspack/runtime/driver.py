@@ -2,26 +2,44 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from opspack.runtime.sources import CompilerMissingError
+from opspack.runtime.sources import CompilerMissingError, remembered
 
 
-@functools.cache
-def api() -> Any:
-    """The module `cuda.bindings.driver`, initialised."""
+def bindings(name: str) -> Any:
+    """The module `cuda.bindings.<name>`, or `CompilerMissingError`."""
     if torch.version.hip:
         raise CompilerMissingError("opspack has no kernels for ROCm")
     try:
-        from cuda.bindings import driver
+        return importlib.import_module(f"cuda.bindings.{name}")
     except ImportError as error:
         raise CompilerMissingError(
-            f"cuda-bindings could not be imported ({error}); install the release that matches torch's CUDA version"
+            f"cuda-bindings could not be imported ({error}); if it has a build for this Python, {matching_bindings()}"
         ) from error
-    checked(driver.cuInit(0))
+
+
+def matching_bindings() -> str:
+    """The cure for bindings that are missing, or that are for another CUDA than torch's."""
+    if not torch.version.cuda:
+        return "install a CUDA build of torch, and opspack's `cuda` extra"
+    major = torch.version.cuda.partition(".")[0]
+    return f'run pip install "cuda-bindings=={major}.*" to match the CUDA of torch'
+
+
+@remembered
+def api() -> Any:
+    """The module `cuda.bindings.driver`, initialised."""
+    driver = bindings("driver")
+    try:
+        status = driver.cuInit(0)
+    except (OSError, RuntimeError) as error:
+        raise CompilerMissingError(f"cuda-bindings cannot load the driver ({error}); {matching_bindings()}") from error
+    checked(status)
     return driver
 
 

@@ -1,29 +1,33 @@
 """Turns CUDA sources into GPU binaries with NVRTC. Needs neither a GPU nor a CUDA toolkit."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from opspack.runtime import cache
-from opspack.runtime.sources import CompileError, CompilerMissingError, Source, read_with_includes
+from opspack.runtime import cache, driver
+from opspack.runtime.sources import (
+    CompileError,
+    CompilerMissingError,
+    Source,
+    first_error,
+    read_with_includes,
+    remembered,
+)
 
 # Without the second, NVRTC takes a generic lambda for host code.
 _LANGUAGE = ["--std=c++17", "--device-as-default-execution-space"]
+_PROBE = Source("common/probe.cu", ())
+_OLDEST = 70  # The kernels use `__grid_constant__` and `__match_any_sync`.
+_TEGRA = (72, 87, 101)  # Their binaries run on no other GPU.
 
 
-@functools.cache
+@remembered
 def _bindings() -> Any:
-    if torch.version.hip:
-        raise CompilerMissingError("opspack has no kernels for ROCm")
+    nvrtc = driver.bindings("nvrtc")
     try:
-        from cuda.bindings import nvrtc
-
         nvrtc.nvrtcVersion()
-    except (ImportError, OSError, RuntimeError) as error:
+    except (OSError, RuntimeError) as error:
         raise CompilerMissingError(
-            f"NVRTC could not be loaded ({error}); install a CUDA build of torch, which brings it and cuda-bindings"
+            f"cuda-bindings cannot load NVRTC ({error}); {driver.matching_bindings()}"
         ) from error
     return nvrtc
 
@@ -34,11 +38,46 @@ def version() -> str:
     return f"NVRTC {major}.{minor}"
 
 
+def nearest(architecture: int) -> int:
+    """What to compile for. A binary also runs on the later GPUs of its major version, which NVRTC may not know."""
+    if architecture < _OLDEST:
+        raise CompilerMissingError(f"opspack's kernels need a GPU of sm_{_OLDEST} or later, not sm_{architecture}")
+    known = _bindings().nvrtcGetSupportedArchs()[1]
+    if architecture in known:
+        return architecture
+    if earlier := [other for other in known if architecture // 10 * 10 <= other < architecture and other not in _TEGRA]:
+        return max(earlier)
+    age = "an older" if architecture < min(known) else "a newer"
+    raise CompilerMissingError(f"{version()} cannot compile for sm_{architecture}; install torch for {age} CUDA")
+
+
+def _options(architecture: int) -> list[str]:
+    return [f"--gpu-architecture=sm_{architecture}", "--generate-line-info"]
+
+
+@remembered
+def probe(architecture: int) -> bytes:
+    """The binary of a test program, or `CompilerMissingError` if NVRTC cannot serve this architecture."""
+    try:
+        return compile_source(_PROBE, _options(nearest(architecture)))[0]
+    except CompileError as error:
+        raise CompilerMissingError(
+            f"{version()} cannot compile a test program for sm_{architecture} ({first_error(error)}); "
+            "reinstall the NVRTC that torch requires"
+        ) from error
+
+
 def binary(source: Source, architecture: int) -> Path:
     """The cached binary of `source` for a compute capability such as 90."""
-    options = [f"--gpu-architecture=sm_{architecture}", "--generate-line-info"]
-    name = source.cache_name([*_LANGUAGE, *options])
-    return cache.fetch(name, version, lambda: compile_source(source, options)[0])
+
+    def build() -> bytes:
+        try:
+            return compile_source(source, _options(nearest(architecture)))[0]
+        except CompileError:
+            probe(architecture)  # If that compiles, the fault is the kernel's.
+            raise
+
+    return cache.fetch(source.cache_name([*_LANGUAGE, *_options(architecture)]), version, build)
 
 
 def compile_source(source: Source, options: list[str]) -> tuple[bytes, str]:
@@ -54,7 +93,7 @@ def compile_source(source: Source, options: list[str]) -> tuple[bytes, str]:
         nvrtc.nvrtcGetProgramLog(program, log)
         text = log.decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise CompileError(f"{version()} failed on {source.path} with {' '.join(source.macros)}:\n{text}")
+            raise CompileError(f"{version()} failed on {source.path} with {' '.join(source.macros)}:\n{text or status}")
         cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
         return bytes(cubin), text

@@ -4,8 +4,10 @@ import functools
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
@@ -25,15 +27,44 @@ _C_TYPES = {
 _SUFFIXES = (".py", ".pyc", ".txt", ".h", ".cpp", ".cu", ".cuh")
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 Define = int | str | torch.dtype
 
 
 class CompilerMissingError(RuntimeError):
-    """A kernel is not in the cache, and nothing here can compile it. The message names the cure."""
+    """This machine cannot compile a kernel that the cache lacks, or cannot load it. The message names the cure."""
+
+    ops = ""
+    """Which ops that concerns, if not all of a device's."""
 
 
 class CompileError(RuntimeError):
-    """A compiler rejected a kernel."""
+    """A compiler rejected a kernel. The message is a heading, and then the compiler's log."""
+
+
+def first_error(error: CompileError) -> str:
+    """The line of the log that says most."""
+    lines = str(error).strip().splitlines()
+    lines = lines[1:] or lines
+    return next((line for line in lines if "error" in line.lower()), lines[0]).strip()
+
+
+def remembered(function: Callable[P, R]) -> Callable[P, R]:
+    """`functools.cache`, which also keeps a `CompilerMissingError`, so that the reference does not pay for a search."""
+    refusals: dict[Any, str] = {}
+
+    def attempt(*args: P.args, **kwargs: P.kwargs) -> R:
+        if (key := (args, *kwargs.items())) in refusals:
+            raise CompilerMissingError(refusals[key])
+        try:
+            return function(*args, **kwargs)
+        except CompilerMissingError as error:
+            refusals[key] = str(error)
+            raise
+
+    return cast(Callable[P, R], functools.wraps(function)(functools.cache(attempt)))
 
 
 @functools.cache

@@ -35,7 +35,7 @@ def segment_sum_csr(batch_size: int, csr_seg: Tensor, values: Tensor) -> Tensor:
     )
 
 
-@operator("sparse_unique_indices", meta.traced_unique_indices)
+@operator("sparse_unique_indices", meta.traced_unique_indices, waits=True)
 def _unique(table_offsets: Tensor, offsets: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     lengths, new_offsets, _, reverse = meta.unique_indices(table_offsets, offsets, indices, 0)
     count, bags, features = indices.shape[0], lengths.shape[0], table_offsets.shape[0] - 1

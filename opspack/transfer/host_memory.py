@@ -35,7 +35,13 @@ class _Mapping(mmap.mmap):
         with contextlib.suppress(AttributeError, OSError):  # This system lacks it.
             self.madvise(getattr(mmap, advice))
 
+    def touch(self) -> None:
+        """Faults the pages in, on all threads. The driver would use one, and hold up other CUDA calls meanwhile."""
+        torch.frombuffer(self, dtype=torch.uint8)[:: mmap.PAGESIZE].bitwise_or_(0)
+
     def lock(self, device: torch.device) -> None:
+        driver.api()  # Without bindings, it raises before any memory is taken.
+        self.touch()
         with driver.setup(device.index) as api:
             flags = api.CU_MEMHOSTREGISTER_PORTABLE | api.CU_MEMHOSTREGISTER_DEVICEMAP
             (status,) = api.cuMemHostRegister(self.address, len(self), flags)
@@ -136,6 +142,8 @@ def alias(tensor: Tensor) -> Tensor:
     if type(result) is Tensor and owns(result):
         storage = torch.frombuffer(_mappings[result.data_ptr()], dtype=torch.uint8).untyped_storage()
         result.data = tensor_on(storage, result.shape, result.dtype)
+    elif type(result) is Tensor and result.is_cpu and result.data_ptr() in _exports:  # From torch's pinned allocator.
+        result.data = tensor_on(result.untyped_storage()[:], result.shape, result.dtype)
     return result
 
 
@@ -146,6 +154,13 @@ class _Export:
         self.host = host
         data = address_on(device, host), False
         self.__cuda_array_interface__ = {"shape": (host.nbytes,), "typestr": "|u1", "data": data, "version": 2}
+
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """A mapping waits for the GPU itself. torch's pinned allocator would hand the memory out again at once."""
+        if finalizing() or owns(self.host) or not torch.cuda.is_initialized():
+            return
+        if not torch.cuda.is_current_stream_capturing():
+            _wait_for_gpus()
 
 
 _exports: weakref.WeakValueDictionary[int, _Export] = weakref.WeakValueDictionary()
@@ -176,7 +191,10 @@ def wait_for(device: torch.device) -> None:
 
 @functools.cache
 def _shares_addresses(device: torch.device) -> bool:
-    api = driver.api()
+    try:
+        api = driver.api()
+    except CompilerMissingError:  # Then page-locked memory is torch's, which has one address everywhere.
+        return True
     attribute = api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
     return bool(driver.checked(api.cuDeviceGetAttribute(attribute, driver.checked(api.cuDeviceGet(device.index)))))
 

@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from opspack.runtime import cache, cpu, dispatch
+from opspack.runtime import cache, cpu, cxx, dispatch
 from opspack.runtime.sources import CompileError, CompilerMissingError, Source
 from tests.tbe import plain
 
@@ -63,13 +63,13 @@ def test_a_cache_that_others_can_write_to_is_not_read(home):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_eight_processes_compile_once(home, tmp_path, monkeypatch):
-    compile_, source = cpu._compile, Source.of("tbe/merge.cpp", {})
+    compile_, source = cxx.Compiler.compile, Source.of("tbe/merge.cpp", {})
 
     def counted(*arguments):
         (tmp_path / f"built by {os.getpid()}").touch()
         return compile_(*arguments)
 
-    monkeypatch.setattr(cpu, "_compile", counted)
+    monkeypatch.setattr(cxx.Compiler, "compile", counted)
     children = []
     for _ in range(8):
         if (child := os.fork()) == 0:
@@ -95,13 +95,13 @@ def test_only_identifiers_reach_a_compiler():
 
 def test_a_kernel_that_does_not_compile_is_an_error(home):
     with pytest.raises(CompileError, match="INDEX"):
-        cpu.library(Source.of("tbe/cache.cpp", {}))
+        cxx.load(Source.of("tbe/cache.cpp", {}))
 
 
 def test_without_a_compiler_the_reference_runs_after_one_warning(home, monkeypatch):
-    monkeypatch.setattr(cpu, "version", no_compiler)
+    monkeypatch.setattr(cxx, "_compilers", list)
     monkeypatch.setattr(cpu, "kernel", cpu.kernel.__wrapped__)
     monkeypatch.setattr(dispatch, "_warned", set())
-    with pytest.warns(RuntimeWarning, match="slow PyTorch reference on cpu.*install g") as caught:
+    with pytest.warns(RuntimeWarning, match="slow PyTorch reference on cpu.*install GCC") as caught:
         plain.check_lookup(plain.build([(9, 4)]), *plain.draw([9], 5, 3))
     assert len(caught) == 1

@@ -26,6 +26,7 @@ def test_wheel_is_pure_and_runs(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")
         assert {name.split("/")[0].split("-")[0] for name in archive.namelist()} == {"opspack"}
+    assert (tmp_path / "site/opspack/py.typed").exists()
     sources = {path.relative_to(ROOT) for path in (ROOT / "csrc").rglob("*.*")}
     assert all((tmp_path / "site/opspack" / source).exists() for source in sources)
 

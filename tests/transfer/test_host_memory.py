@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import gc
+import mmap
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -17,10 +19,11 @@ GPU = torch.device("cuda", 0)
 @pytest.fixture
 def gpu(monkeypatch):
     gc.collect()  # Real mappings that earlier tests left behind go through the real driver.
-    state = SimpleNamespace(calls=[], capturing=False, status=0)
+    state = SimpleNamespace(calls=[], capturing=False, status=0, on_register=lambda address, size: None)
 
     def register(address, size, flags):
         state.calls.append(("register", address, size))
+        state.on_register(address, size)
         return (state.status,)
 
     def unregister(address):
@@ -33,7 +36,7 @@ def gpu(monkeypatch):
         CU_MEMHOSTREGISTER_PORTABLE=1,
         CU_MEMHOSTREGISTER_DEVICEMAP=2,
     )
-    setup = SimpleNamespace(setup=lambda index: contextlib.nullcontext(api), checked=driver.checked)
+    setup = SimpleNamespace(setup=lambda index: contextlib.nullcontext(api), checked=driver.checked, api=lambda: api)
     monkeypatch.setattr(host_memory, "driver", setup)
     monkeypatch.setattr(host_memory, "_wait_for_gpus", lambda: state.calls.append("wait"))
     monkeypatch.setattr(torch.cuda, "init", lambda: None)
@@ -58,6 +61,16 @@ def test_memory_is_locked_in_place_and_once(gpu):
     assert gpu.calls == []
     assert host_memory.page_lock(tensor, GPU) is host_memory.page_lock(tensor, GPU) is tensor
     assert gpu.calls == [("register", tensor.data_ptr(), 8)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs mincore")
+def test_pages_are_faulted_in_before_the_driver_sees_them(gpu):
+    resident = ctypes.create_string_buffer(2001)
+    gpu.on_register = lambda address, size: ctypes.CDLL(None).mincore(ctypes.c_void_p(address), size, resident)
+    tensor = host_memory.allocate((2000 * mmap.PAGESIZE + 1,), torch.uint8, torch.device("cpu"))
+    tensor[0] = 5
+    host_memory.page_lock(tensor, GPU)
+    assert all(flags & 1 for flags in resident.raw) and tensor[0] == tensor.sum() == 5
 
 
 def test_other_memory_is_copied(gpu):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
@@ -46,13 +47,67 @@ def jagged_tiling(mean: int, left: int, right: int, itemsize: int) -> Tiling:
     return Tiling(11, 16, left, right, 4, 2) if mean <= SHORT else Tiling(11, 32, left, right, 4, 4)
 
 
+def _smaller(tiling: Tiling) -> Tiling | None:
+    """One that takes less shared memory, over the same chunks."""
+    if tiling.stages > 2:
+        return tiling._replace(stages=tiling.stages - 1)
+    if max(tiling.left, tiling.right, tiling.rows) == 16:
+        return None
+    if tiling.rows > max(tiling.left, tiling.right):
+        return tiling._replace(rows=tiling.rows // 2)
+    if tiling.left > tiling.right:
+        return tiling._replace(left=tiling.left // 2)
+    return tiling._replace(right=tiling.right // 2)
+
+
+class _TritonMissingError(CompilerMissingError):
+    ops = "the jagged matrix products"
+
+
+_fitted: dict[tuple[str, torch.device, torch.dtype, Tiling], Tiling] = {}
+"""What stands in for a tiling that is too large for a GPU."""
+_flaws: dict[tuple[torch.device, torch.dtype], str] = {}
+"""Why Triton cannot serve."""
+
+
 @functools.cache
 def _tiles() -> ModuleType:
-    try:
-        from opspack.jagged.kernels import tiles
-    except ImportError as error:
-        raise CompilerMissingError(f"Triton could not be imported ({error}); install torch's release of it") from error
+    from opspack.jagged.kernels import tiles
+
     return tiles
+
+
+def check_triton(device: torch.device, dtype: torch.dtype) -> None:
+    """Raises `CompilerMissingError` unless Triton can run a test program."""
+    if (device, dtype) not in _flaws:
+        square = torch.zeros(16, 16, dtype=dtype, device=device)
+        try:
+            with torch.cuda.device_of(square):
+                _tiles().probe[(1,)](square)
+            return
+        except ImportError as error:
+            _flaws[device, dtype] = f"Triton could not be imported ({error}); install torch's release of it"
+        except Exception as error:
+            cause = (str(error).strip() or repr(error)).splitlines()[-1]
+            _flaws[device, dtype] = (
+                f"Triton cannot run a test program in {dtype} ({cause}); "
+                "it needs a C compiler, Python's headers and a GPU that it supports"
+            )
+    raise _TritonMissingError(_flaws[device, dtype])
+
+
+def _launch(name: str, out: Tensor, tiling: Tiling, launch: Callable[[ModuleType, Tiling], None]) -> None:
+    """Calls `launch` with the largest tiling, up to this one, for which the GPU has the shared memory."""
+    key = name, out.device, out.dtype, tiling
+    while True:
+        try:
+            with torch.cuda.device_of(out):
+                return launch(_tiles(), _fitted.get(key, tiling))
+        except Exception as error:
+            if type(error).__name__ != "OutOfResources" or not (smaller := _smaller(_fitted.get(key, tiling))):
+                check_triton(out.device, out.dtype)  # If that runs, the fault is the kernel's.
+                raise
+            _fitted[key] = smaller
 
 
 def _options(tiling: Tiling, dtype: torch.dtype) -> dict[str, int | str]:
@@ -72,6 +127,8 @@ def _list_pieces(cut: Cut, out: Tensor, partials: Tensor | None, writes_rows: bo
     kernel = cuda.kernel(
         out.device, "jagged/plan.cu", "list_pieces", DTYPE=torch.float16, PACK=pack_bytes // 2, WEIGHTED=0
     )
+    if _flaws and (flaw := _flaws.get((out.device, out.dtype))):
+        raise _TritonMissingError(flaw)
     rows_out = out.data_ptr() if writes_rows else 0
     fields = (rows_out, 0, 0, 0, 0, 0, pieces.data_ptr(), 1, packs, 0, faults.slot(out.device))
     results = (out.data_ptr(), out.nbytes, address(partials), 0 if partials is None else partials.nbytes)
@@ -82,31 +139,37 @@ def _list_pieces(cut: Cut, out: Tensor, partials: Tensor | None, writes_rows: bo
 def _dense_cuda(out: Tensor, x: Tensor, offsets: Offsets, y: Tensor, max_length: int) -> None:
     if out.dtype == torch.float64:
         return _dense_reference(out, x, offsets, y, max_length)
-    kernel, (_, left, right) = _tiles().multiply_dense, y.shape
+    _, left, right = y.shape
     tiling = dense_tiling(mean_length(offsets, max_length), left, right, out.element_size())
     pieces = _list_pieces(Cut.of(offsets, max_length, tiling.shift, True), out, None, True)
-    if out.numel() and offsets.segments:
+
+    def launch(tiles: ModuleType, tiling: Tiling) -> None:
         workers, options = pieces.shape[1], _options(tiling, out.dtype)
-        with torch.cuda.device_of(out):
-            launch = kernel[(workers * -(-right // tiling.right),)]
-            launch(out, x, y, pieces, workers, left, right, *y.stride(), LEFT_FITS=left <= tiling.left, **options)
+        kernel = tiles.multiply_dense[(workers * -(-right // tiling.right),)]
+        kernel(out, x, y, pieces, workers, left, right, *y.stride(), LEFT_FITS=left <= tiling.left, **options)
+
+    if out.numel() and offsets.segments:
+        _launch("dense", out, tiling, launch)
 
 
 def _jagged_cuda(out: Tensor, x: Tensor, y: Tensor, offsets: Offsets, max_length: int) -> None:
     if out.dtype == torch.float64:
         return _jagged_reference(out, x, y, offsets, max_length)
-    kernel, (_, left, right) = _tiles().multiply_jagged, out.shape
+    _, left, right = out.shape
     tiling = jagged_tiling(mean_length(offsets, max_length), left, right, out.element_size())
     cut = Cut.of(offsets, max_length, tiling.shift, False)
     partials = cut.partials(out, left * right)
     pieces = _list_pieces(cut, out, partials, False)
     if not out.numel():
         return
-    workers, options = pieces.shape[1], _options(tiling, out.dtype)
-    with torch.cuda.device_of(out):
-        launch = kernel[(workers * -(-left // tiling.left) * -(-right // tiling.right),)]
+
+    def launch(tiles: ModuleType, tiling: Tiling) -> None:
+        workers, options = pieces.shape[1], _options(tiling, out.dtype)
+        kernel = tiles.multiply_jagged[(workers * -(-left // tiling.left) * -(-right // tiling.right),)]
         sums = out if partials is None else partials
-        launch(out, x, y, pieces, workers, left, right, sums, cut.chunks, HAS_PARTIALS=partials is not None, **options)
+        kernel(out, x, y, pieces, workers, left, right, sums, cut.chunks, HAS_PARTIALS=partials is not None, **options)
+
+    _launch("jagged", out, tiling, launch)
     if partials is not None:
         pack = math.gcd(16 // out.element_size(), left * right)
         packs = left * right // pack

@@ -7,6 +7,14 @@ import triton
 import triton.language as tl
 
 
+@triton.jit
+def probe(square):  # type: ignore[no-untyped-def]
+    """What the kernels need of Triton. Where this fails too, the machine is at fault and not they."""
+    places = square + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    block = tl.load(places)
+    tl.store(places, tl.dot(block, block).to(square.dtype.element_ty))
+
+
 @triton.jit(do_not_specialize=["workers"])
 def multiply_dense(  # type: ignore[no-untyped-def]
     out,

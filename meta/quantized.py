@@ -6,9 +6,9 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from opspack.meta.tbe import _expect, _expect_contiguous, output_shape
 from opspack.quantized.layout import DTYPES, PackedLayout
-from opspack.tbe.layout import FLOATS, Layout
+from opspack.tbe.layout import FLOATS
 
-_BYTES, _INT32 = (torch.uint8,), (torch.int32,)
+_BYTES = (torch.uint8,)
 _INTEGERS = (torch.int32, torch.int64)
 
 
@@ -134,11 +134,3 @@ def emb_inplace_update(
         _expect("lxu_cache_locations", lxu_cache_locations, _INTEGERS, (count,), device)
         _expect("lxu_cache_weights", lxu_cache_weights, _BYTES, (None, None), device)
         _expect_contiguous(lxu_cache_weights=lxu_cache_weights)
-
-
-def mark_rows(flags: Tensor, entries: Tensor, segments: Tensor, spec: str) -> None:
-    layout = Layout.of(spec)
-    _expect("flags", flags, (torch.bool,), (layout.total_rows,), flags.device)
-    _expect("entries", entries, _INT32, (None, 2), flags.device)
-    _expect("segments", segments, _INT32, (len(layout.tables), 2), flags.device)
-    _expect_contiguous(flags=flags, entries=entries, segments=segments)

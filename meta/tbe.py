@@ -201,3 +201,11 @@ def update(
     for tensor, size in zip(state[1:], sizes, strict=True):
         _expect("state", tensor, _FLOAT32, (size,), device)
         _expect_contiguous(state=tensor)
+
+
+def mark_rows(flags: Tensor, entries: Tensor, segments: Tensor, spec: str) -> None:
+    layout = Layout.of(spec)
+    _expect("flags", flags, (torch.bool,), (layout.total_rows,), flags.device)
+    _expect("entries", entries, _INT32, (None, 2), flags.device)
+    _expect("segments", segments, _INT32, (len(layout.tables), 2), flags.device)
+    _expect_contiguous(flags=flags, entries=entries, segments=segments)

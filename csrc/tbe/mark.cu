@@ -1,6 +1,6 @@
 // Flags the rows of a sorted batch on CUDA.
 #include "common/cuda.cuh"
-#include "quantized/mark.h"
+#include "tbe/mark.h"
 
 // A thread for each entry. Segments are in the order of their tables.
 CUDA_KERNEL(mark_rows, MarkArgs, 256, 8) {

@@ -1,6 +1,6 @@
 // Flags the rows of a sorted batch on the CPU.
 #include "common/cpu.h"
-#include "quantized/mark.h"
+#include "tbe/mark.h"
 
 CPU_KERNEL(mark_rows, MarkArgs) {
   parallel_for(a.count < 32768 ? 1 : threads, a.layout.table_count, [&](i64 table) {

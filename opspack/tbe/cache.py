@@ -2,13 +2,15 @@
 
 The cache is not part of any graph. The ops find it by the weight's address, and the weight's value is the host's copy
 overlaid with the cache. Kernels look each row up in it as they run, so no result depends on what it holds.
+
+A lookup changes the cache too. So every use of it holds its lock, and waits for the stream of the use before.
 """
 
 import contextlib
 import math
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -49,18 +51,22 @@ def find(weight: Tensor) -> "RowCache | None":
     return found if found is not None and found.place == (weight.data_ptr(), weight.device) else None
 
 
+def _all() -> list["RowCache"]:
+    """Another thread may make one meanwhile, which iterating over the dictionary would not survive."""
+    return [found for reference in _caches.valuerefs() if (found := reference()) is not None]
+
+
 def flush_all() -> None:
     with _disable_current_modes(), torch._C.DisableTorchFunction():  # An exporter would trace the flush.
-        for found in list(_caches.values()):
+        for found in _all():
             found.flush()
 
 
 def expect_writes(spec: str) -> None:
     """A gradient has been made dense, so something is about to write to tables, perhaps past their version counter."""
-    for found in list(_caches.values()):
+    for found in _all():
         if found.layout.spec == spec:
             found.empty()
-            found.suspect = True
 
 
 def using(weight: Tensor) -> contextlib.AbstractContextManager["RowCache | None"]:
@@ -70,6 +76,7 @@ def using(weight: Tensor) -> contextlib.AbstractContextManager["RowCache | None"
 
 
 class RowCache:
+    @torch.inference_mode(False)  # It is written to in any mode.
     def __init__(self, layout: Layout, weight: Tensor, capacity: int, holds_states: bool) -> None:
         self.layout, self.holds_states, self._device = layout, holds_states, weight.device
         self.lock = locks.new()
@@ -87,11 +94,14 @@ class RowCache:
         self._element_states: list[_Plane] = []
         self._row_states: list[_Plane] = []
         self._last: tuple[torch.cuda.Stream, torch.cuda.Event, bool] | None = None
-        self._used = self._may_be_dirty = self.suspect = False
+        self._used = self._may_be_dirty = False
+        self._lent = True  # From `empty` to the next lookup or update, the host's copy may be written to unseen.
         self._in_graph = False  # Replays use the cache with no word to this object.
-        self._moves: list[tuple[rows.Kind, admission.Moves]] = []  # Planned, and not yet queued.
+        self._unfinished: list[Callable[[], None]] = []  # What must be queued before any other use. Each may repeat.
         self._watched = weight.detach(), host_memory.host_view(weight)  # Unlike `.data`, these see others' writes.
+        self._watched_states: list[Tensor] = []
         self._version = self._current_version()
+        self._record_use()
         _caches[weight.data_ptr()] = self
 
     @property
@@ -114,22 +124,27 @@ class RowCache:
 
     def hold_states(self, element_states: Sequence[Tensor], row_states: Sequence[Tensor]) -> None:
         """Keeps an optimizer's states beside the weights, in place of any other's."""
-        held = [plane.host.data_ptr() for plane in self._element_states + self._row_states]
-        if not self.holds_states or held == [state.data_ptr() for state in (*element_states, *row_states)]:
-            return
-        if self._in_graph:
-            raise RuntimeError(
-                "a CUDA graph has captured this cached TableBatchedEmbedding with other optimizer state; "
-                "make the optimizer before the capture, or load the tables into a new module"
-            )
-        self.empty()
-        self._element_states = self._row_states = []  # Frees their memory first.
-        self._element_states = [_Plane(s, s.new_empty(self._capacity, self._pitch)) for s in element_states]
-        self._row_states = [_Plane(s, s.new_empty(self._capacity)) for s in row_states]
+        states = [*element_states, *row_states]
+        with self.lock:
+            held = [plane.host.data_ptr() for plane in self._element_states + self._row_states]
+            if not self.holds_states or held == [state.data_ptr() for state in states]:
+                return
+            if self._in_graph:
+                raise RuntimeError(
+                    "a CUDA graph has captured this cached TableBatchedEmbedding with other optimizer state; "
+                    "make the optimizer before the capture, or load the tables into a new module"
+                )
+            self.empty()
+            with self.in_order(), torch.inference_mode(False):
+                self._element_states = self._row_states = []  # Frees their memory first.
+                self._watched_states = [*states, *map(host_memory.host_view, states)]
+                self._version = self._current_version()
+                self._element_states = [_Plane(s, s.new_empty(self._capacity, self._pitch)) for s in element_states]
+                self._row_states = [_Plane(s, s.new_empty(self._capacity)) for s in row_states]
 
     def note_update(self) -> None:
-        """An update kernel was queued, and the weight's version has risen for it."""
-        self._may_be_dirty, self._version = True, self._current_version()
+        """The versions have risen for an update kernel, which is queued in this turn."""
+        self._may_be_dirty, self._version = self._used, self._current_version()
 
     def admit(self, lookups: Lookups, prefetching: bool = False) -> None:
         """Brings a batch's rows in, as far as they fit. A prefetch counts no hits or misses."""
@@ -146,39 +161,35 @@ class RowCache:
             *(room, max(self.layout.total_rows.bit_length() - admission.KEY_BITS, 0), not prefetching),
         )
         # They are noted first, so that after an interrupt the next turn makes whatever moves have been planned.
-        self._moves = [(rows.PUT, lists[1]), (rows.SELECT, lists[0])]
-        incoming, outgoing = admission.plan(self._device, lookups, self._capacity, fields, lists)
-        self._moves = [(rows.PUT, outgoing), (rows.SELECT, incoming)]
-        self._make_moves()
+        self._note_moves(*lists)
+        self._note_moves(*admission.plan(self._device, lookups, self._capacity, fields, lists))
+        self._finish()
 
     def prefetch(self, lookups: Lookups) -> None:
-        """It is only a hint, so it is dropped where it could not be ordered against a graph's replays or a write."""
-        if not self.suspect and (not self._in_graph or self._capturing()):
-            with self.turn():
-                self.admit(lookups, prefetching=True)
+        """It is only a hint, so it is dropped where it could not be ordered against a graph's replays."""
+        with self.lock:
+            if not self._in_graph or self._capturing():
+                self._follow_versions()
+                with self.in_order():
+                    self.admit(lookups, prefetching=True)
 
     def flush(self) -> None:
-        """Writes changed rows back, and waits until the host has them."""
-        if self._in_graph:
-            host_memory.wait_for(self._device)
-        with self.in_order():
-            for host, indices, cached in self._copies(torch.where(self._dirty, self._owners, -1)):
-                rows.copy_rows(rows.PUT, host, indices, cached)
-            self._dirty.zero_()
-        self._may_be_dirty = False
-        host_memory.wait_for(self._device)
+        """Writes changed rows back, and waits until the host has them. Its copy may then be read, but not written."""
+        with self.lock:
+            self._follow_versions()
+            self._write_back()
 
     def empty(self) -> None:
-        """Flushes, and forgets every row, so that the host's copy may be written to."""
-        if not self._used:  # Or a loop over `table(name)` would clear a slot for every row, once for each table.
-            self._may_be_dirty = False
-            return host_memory.wait_for(self._device)
-        self.flush()
-        with self.in_order():
-            self._slots.fill_(-1)
-            self._owners.fill_(-1)
-            self._stamps.zero_()
-        self._used = self._in_graph
+        """Flushes, and forgets every row, so that the host's copy may be written to by any means."""
+        with self.lock:
+            self._lent = True
+            self._write_back()
+            if self._used:  # Or a loop over `table(name)` would clear a slot for every row, once for each table.
+                with self.in_order():
+                    self._unfinished = [self._forget]
+                    self._finish()
+                host_memory.wait_for(self._device)  # A graph may be replayed on any stream.
+                self._used = self._in_graph
 
     def stats(self) -> CacheStats:
         with self.in_order():
@@ -187,56 +198,102 @@ class RowCache:
     def _capturing(self) -> bool:
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
-    def _make_moves(self) -> None:
-        while self._moves:
-            kind, moves = self._moves[0]
-            for host, indices, cached in self._copies(moves.rows):
-                dst, src = (host, cached) if kind is rows.PUT else (cached, host)
-                # Random rows move no faster on more multiprocessors, which only spread the addresses in flight.
-                rows.copy_rows(
-                    kind, dst, indices, src, moves.span[1:], rows.DEFAULT_PIPELINE_SMS, positions=moves.slots
-                )
-            del self._moves[0]
+    def _note_moves(self, incoming: admission.Moves, outgoing: admission.Moves) -> None:
+        self._unfinished = [lambda: self._move(rows.PUT, outgoing), lambda: self._move(rows.SELECT, incoming)]
+
+    def _move(self, kind: rows.Kind, moves: admission.Moves) -> None:
+        for host, indices, cached in self._copies(moves.rows):
+            dst, src = (host, cached) if kind is rows.PUT else (cached, host)
+            # Random rows move no faster on more multiprocessors, which only spread the addresses in flight.
+            rows.copy_rows(kind, dst, indices, src, moves.span[1:], rows.DEFAULT_PIPELINE_SMS, positions=moves.slots)
+
+    def _write_back(self) -> None:
+        if self._in_graph:
+            host_memory.wait_for(self._device)
+        if self._used:
+            with self.in_order():
+                for host, indices, cached in self._copies(torch.where(self._dirty, self._owners, -1)):
+                    rows.copy_rows(rows.PUT, host, indices, cached)
+                self._dirty.zero_()
+        self._may_be_dirty = False
+        host_memory.wait_for(self._device)
+
+    def _forget(self) -> None:
+        self._slots.fill_(-1)
+        self._owners.fill_(-1)
+        self._stamps.zero_()
+
+    def _finish(self) -> None:
+        while self._unfinished:
+            self._unfinished[0]()
+            del self._unfinished[0]
 
     def _current_version(self) -> int:
-        return sum(tensor._version for tensor in self._watched if not tensor.is_inference())
+        return sum(tensor._version for tensor in (*self._watched, *self._watched_states) if not tensor.is_inference())
 
     def follow_outside_writes(self) -> None:
-        """Drops rows that a write to the weight, as by a stock optimizer, has made stale."""
-        if self._current_version() == self._version and not self.suspect:
+        """Leaves no row that a write to the weight or its state, as by a stock optimizer, has made stale."""
+        with self.lock:
+            self._follow_versions()
+            if self._lent and self._used and not self._in_graph and not self._capturing():
+                with self.in_order():  # These rows were prefetched, perhaps by another thread, before such a write.
+                    for host, indices, cached in self._copies(torch.where(self._dirty, -1, self._owners)):
+                        rows.copy_rows(rows.SELECT, cached, indices, host)
+            self._lent = False
+
+    def _follow_versions(self) -> None:
+        version, overwrites = self._current_version(), self._may_be_dirty
+        if version == self._version:
             return
-        if self._used and self._capturing():
+        if not self._capturing():
+            self.empty()  # This also waits for the write, which may be on another stream.
+        elif self._used:
             raise RuntimeError(
                 "the tables of a cached TableBatchedEmbedding were written to since its last call, and a CUDA graph "
                 "cannot empty the cache; call flush() before the capture"
             )
-        if self._may_be_dirty:
+        self._version = version
+        if overwrites:
             warnings.warn(
-                "the weight of a cached TableBatchedEmbedding was written to while the cache held newer rows, which "
-                "overwrite that change; write through a fresh table(name), which empties the cache first",
+                "the weight or optimizer state of a cached TableBatchedEmbedding was written to while the cache held "
+                "newer rows, which overwrite that change; call flush() first, or write through a fresh table(name)",
                 RuntimeWarning,
                 stacklevel=2,
             )
-        if self._used:
-            self.empty()
-        self._version, self.suspect = self._current_version(), False
 
     @contextlib.contextmanager
     def in_order(self) -> Iterator[None]:
-        """Work on the cache runs in the order it was queued in, whatever its streams. Other work overlaps with it."""
-        stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
-        capturing = self._capturing()
-        self._in_graph |= capturing
+        """One thread at a time queues work on the cache, and it runs in that order, whatever its streams.
+
+        Other work overlaps with it. Blocks may be nested.
+        """
+        with self.lock:
+            self._in_graph |= self._capturing()
+            self._await_last_use()
+            try:
+                with Uninterrupted():
+                    self._finish()
+                    yield
+            finally:
+                self._record_use()
+
+    def _record_use(self) -> None:
+        if self._device.type == "cuda":
+            stream = torch.cuda.current_stream(self._device)
+            self._last = stream, stream.record_event(), self._capturing()
+
+    def _await_last_use(self) -> None:
+        if self._last is None:
+            return
+        stream, (other, event, captured) = torch.cuda.current_stream(self._device), self._last
         # A graph can neither wait for work outside it nor be waited for. Its capture begins with a synchronise.
-        if stream is not None and self._last is not None and self._last[0] != stream and self._last[2] == capturing:
-            stream.wait_event(self._last[1])
-        try:
-            with Uninterrupted():
-                self._make_moves()
-                yield
-        finally:
-            if stream is not None:
-                self._last = stream, stream.record_event(), capturing
+        if other == stream or captured != self._capturing():
+            return
+        if captured:
+            with torch.cuda.stream(other):
+                if not self._capturing():  # That was another graph.
+                    return
+        stream.wait_event(event)
 
     def _copies(self, global_rows: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """For each masked copy that moves `global_rows`: the host's rows, the indices into them, and the cache's."""

@@ -138,11 +138,12 @@ class TableBatchedEmbedding(nn.Module):
             rows.prefetch(Lookups.of(indices, offsets, None))
 
     def flush(self) -> None:
-        """Waits until host memory has every update, of tables and optimizer state. The cache keeps its rows."""
-        if rows := cache.find(self.weight):
-            rows.follow_outside_writes()
-            rows.flush()
-        elif self._on_host:
+        """Waits until host memory has every update, and empties the cache.
+
+        Until the next lookup or update, the tables and their optimizer state may be read and written by any means.
+        """
+        if self._on_host:
+            residence.release(self.weight)
             host_memory.wait_for(self.weight.device)
 
     def cache_stats(self) -> dict[str, int]:

@@ -64,4 +64,5 @@ def on_host(tensor: Tensor) -> Tensor:
 def release(weight: Tensor) -> None:
     """Empties the weight's cache, if it has one, so that the tables and their state may be read and written."""
     if found := cache.find(weight):
+        found.follow_outside_writes()  # It warns if cached rows overwrite an earlier write.
         found.empty()

@@ -109,8 +109,9 @@ def test_least_recently_used_rows_go_first(device, emulated, monkeypatch):
     assert [lookup(4), lookup(1, 3, 4), lookup(2)] == [[0, 1, 1], [3, 0, 0], [0, 1, 1]]
     assert [lookup(7, 8, call=module.prefetch), lookup(2, 7, 8)] == [[0, 0, 2], [3, 0, 0]]
     assert lookup(2, 10, 11, 12, 13, 14) == [1, 5, 2]
-    module.flush()
     assert lookup(2, 10, 11, 12, 13, 14) == [3, 3, 0]
+    module.flush()
+    assert lookup(2, 10, 11, 12, 13, 14) == [0, 6, 0]
 
 
 def test_many_moves(backend):

@@ -61,7 +61,7 @@ QuantizedTableBatchedEmbedding.update_rows(name, rows, values)
 RowGradient
 RowGradient.data
 RowGradient.to_dense(dtype=None, *, masked_grad=None)
-RowTracker(module)
+RowTracker(module, *, scan=True)
 RowTracker.take(formats=None)
 Table(name, rows, dim)
 TableBatchedEmbedding(tables, feature_table_map=None, pooling='sum', kernel='auto', bounds='raise', dtype=torch.float32, output_dtype=None, device=None, *, location='device', cache_rows=None)

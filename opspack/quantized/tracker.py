@@ -1,85 +1,111 @@
 """`RowTracker`."""
 
-import functools
-import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from opspack.quantized import codec
 from opspack.quantized.layout import Format, choose_formats
-from opspack.tbe.marking import mark_rows_
+from opspack.tbe import cache, observers, residence
+from opspack.tbe.layout import Layout
 from opspack.tbe.module import TableBatchedEmbedding
-from opspack.tbe.observers import UPDATE_OBSERVERS
-from opspack.tbe.records import Sorted
+from opspack.transfer.host_memory import wait_for
 
 
 class RowTracker:
     """Records which rows of a training module change, so that only those need to be sent to its served copies.
 
-    It takes a byte for each row on the module's device, and adds one kernel to each step, with no host sync. It starts
-    with no row changed, and stops when it is deleted. To have a CUDA graph's steps tracked, make it before the capture
-    and keep it as long as the graph.
+    It adds one kernel to each step, with no host sync. It starts with no row changed, and stops when it is deleted. If
+    a CUDA graph has captured a tracked step, keep the tracker as long as the graph.
+
+    Args:
+        module: the trained module.
+        scan: whether `take` reads all rows and compares their checksums, to find writes that torch does not report:
+            through `.data` or NumPy, or by a graph's replay. That takes 5 bytes for each row on the module's device,
+            and not 1.
     """
 
-    _seen: tuple[int, torch.dtype]  # The weight's version and dtype when it was last accounted for.
-
-    def __init__(self, module: TableBatchedEmbedding) -> None:
+    def __init__(self, module: TableBatchedEmbedding, *, scan: bool = True) -> None:
         if not isinstance(module, TableBatchedEmbedding):
             raise TypeError(
                 f"module must be a TableBatchedEmbedding, got {type(module).__name__}; pass the trained one"
             )
-        self._module, self._layout = module, module._layout
-        self._flags = torch.zeros(self._layout.total_rows, dtype=torch.bool, device=module.weight.device)
-        self._all_changed = False
-        self._attach()
+        self._module, self._layout, weight = module, module._layout, module.weight
+        self._changed = observers.ChangedRows(weight, self._layout)
+        with observers.exclusive(weight):
+            self._checksums = _checksums(self._layout, _settle(weight)) if scan else None
+            wait_for(weight.device)
 
     def take(self, formats: str | Mapping[str, str] | None = None) -> dict[str, tuple[Tensor, Tensor]]:
         """The rows that have changed since the last call: for each table that has any, their numbers and their values.
 
         The values are for `update_rows`. Given the `formats` of the served copy, they are packed instead, for
-        `update_packed_rows`, and so are smaller. This waits for the GPU.
+        `update_packed_rows`, and so are smaller. This waits for the GPU, and other threads' updates wait for it. If it
+        raises, the next call returns those rows too.
         """
         layout, weight = self._layout, self._module.weight
         chosen = [None] * len(layout.tables) if formats is None else choose_formats(layout, formats)
-        if weight is not self._weight():
-            self._detach()
-            self._attach()
-            self._all_changed = True
-        if self._all_changed or (weight._version, weight.dtype) != self._seen:
-            self._flags.fill_(True)
-        changes = {}
-        settled = functools.cache(self._module._settled_weight)  # A cache is emptied once, and only if rows changed.
-        for number, (flags, format) in enumerate(zip(layout.split_rows(self._flags), chosen, strict=True)):
-            if len(rows := flags.nonzero()[:, 0]):
-                table, source = layout.tables[number], layout.view(settled(), number)
-                rows = rows.to(source.device)
-                changes[table.name] = rows, source[rows] if format is None else _pack_rows(source, rows, format)
-        self._flags.zero_()  # Only now, so that a failure above loses no change.
-        self._all_changed, self._seen = False, (weight._version, weight.dtype)
-        return changes
+        taken = None
+        try:
+            with observers.exclusive(weight):
+                flags = self._flags(weight)
+                taken = flags.clone()
+                changes = _read(layout, weight, taken, chosen)
+                flags.zero_()
+                wait_for(weight.device)  # The next update may be on another stream.
+            return changes
+        except BaseException:
+            if taken is not None:
+                with observers.exclusive(weight):
+                    flags.masked_fill_(taken, True)
+            raise
 
-    def _attach(self) -> None:
-        weight, observe = self._module.weight, weakref.WeakMethod(self._observe)
+    def _flags(self, weight: Tensor) -> Tensor:
+        """Each piece of evidence becomes flags before it is dropped, so an interrupt loses none."""
+        if weight is not self._changed.weight():
+            changed = observers.ChangedRows(weight, self._layout)
+            changed.note(weight, None)
+            self._changed = changed
+        flags = self._changed.flags(weight)
+        settled = _settle(weight)  # Second, so that it waits for every write that the flags count.
+        if self._checksums is not None:
+            checksums = _checksums(self._layout, settled)
+            flags |= self._checksums.is_meta or checksums != self._checksums.to(weight.device)
+            self._checksums = checksums
+        return flags
 
-        def observer(touched: Sorted | None) -> None:
-            if method := observe():
-                method(touched)
 
-        observers = UPDATE_OBSERVERS.setdefault(weight, [])
-        observers.append(observer)
-        self._detach = weakref.finalize(self, observers.remove, observer)
-        self._weight, self._seen = weakref.ref(weight), (weight._version, weight.dtype)
+def _settle(weight: Tensor) -> Tensor:
+    """The weight, detached, once the updates of every stream are in it. A cache keeps its rows."""
+    if rows := cache.find(weight):
+        rows.flush()
+    wait_for(weight.device)
+    return weight.detach()
 
-    def _observe(self, touched: Sorted | None) -> None:
-        weight, (version, dtype) = self._module.weight, self._seen
-        # An update counts as one version. Any more are writes by something else, such as a torch.optim optimizer.
-        self._all_changed |= touched is None or weight._version > version + 1 or weight.dtype != dtype
-        self._seen = weight._version, weight.dtype
-        if touched is not None:
-            self._flags = self._flags.to(touched.entries.device)
-            mark_rows_(self._flags, touched, self._layout.spec)
+
+def _checksums(layout: Layout, weight: Tensor) -> Tensor:
+    """The top half of each row's bits times random 64-bit factors, which misses one change in 2**31 at most."""
+    factors = torch.empty(max(table.dim for table in layout.tables), dtype=torch.int64, device="cpu")
+    factors = factors.random_(-(2**63), None, generator=torch.Generator().manual_seed(0)).to(weight.device)
+    bits = weight.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.element_size()])
+    result = weight.new_empty(layout.total_rows, dtype=torch.int32)
+    for table, own in zip(layout.split(bits), layout.split_rows(result), strict=True):
+        for piece in codec.pieces(*table.shape):
+            own[piece] = table[piece].to(torch.int64, copy=True).mul_(factors[: table.shape[1]]).sum(1) >> 32
+    return result
+
+
+def _read(
+    layout: Layout, weight: Tensor, flags: Tensor, formats: Sequence[Format | None]
+) -> dict[str, tuple[Tensor, Tensor]]:
+    changes, stored = {}, residence.on_host(weight)
+    for number, (own, format) in enumerate(zip(layout.split_rows(flags), formats, strict=True)):
+        if len(rows := own.nonzero()[:, 0].to(stored.device)):
+            source = layout.view(stored, number)
+            values = source[rows] if format is None else _pack_rows(source, rows, format)
+            changes[layout.tables[number].name] = rows, values
+    return changes
 
 
 def _pack_rows(source: Tensor, rows: Tensor, format: Format) -> Tensor:

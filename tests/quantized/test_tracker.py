@@ -1,22 +1,26 @@
 """Publishing the rows that changed gives the bytes of quantizing afresh."""
 
 import gc
+import itertools
+import threading
 
 import pytest
 import torch
 
 import opspack
 from opspack.quantized import QuantizedTableBatchedEmbedding, RowTracker
-from opspack.tbe.observers import UPDATE_OBSERVERS
+from opspack.tbe import observers, ops
+from opspack.tbe.records import Sorted
+from tests.tbe import concurrency
 from tests.tbe import plain as tbe
 
 SHAPES, FEATURES = [(500, 24), (90, 7), (40, 8)], [0, 1, 0, 2]
 FORMATS = {"t0": "int8", "t1": "int4", "t2": "fp16"}
 
 
-def build(device="cpu", **options):
+def build(device="cpu", scan=True, **options):
     trained = tbe.build(SHAPES, device, feature_table_map=FEATURES, **options)
-    return trained, QuantizedTableBatchedEmbedding.from_float(trained, FORMATS), RowTracker(trained)
+    return trained, QuantizedTableBatchedEmbedding.from_float(trained, FORMATS), RowTracker(trained, scan=scan)
 
 
 def draw(device="cpu"):
@@ -42,7 +46,7 @@ def looked_up(batches):
 
 @pytest.mark.parametrize("in_backward", [False, True])
 def test_just_the_touched_rows(backend, in_backward):
-    trained, served, tracker = build(backend)
+    trained, served, tracker = build(backend, scan=False)
     optimizer = opspack.optim.SGD(trained.parameters(), lr=0.1, in_backward=in_backward)
     for packed in False, True:
         batches = [draw(backend) for _ in range(4)]
@@ -89,7 +93,7 @@ def step(trained, optimizer, batch, penalty=False):
     ],
 )
 def test_other_writes_count_as_every_row(change, then_step):
-    trained, served, tracker = build()
+    trained, served, tracker = build(scan=False)
     change(trained)
     optimizer = opspack.optim.SGD(trained.parameters(), lr=0.1)
     if then_step:
@@ -110,13 +114,13 @@ def test_trackers_are_independent_and_stop_when_deleted():
     assert publish(trained, served, tracker) == looked_up([batch])
     del tracker, other
     gc.collect()
-    assert not UPDATE_OBSERVERS[trained.weight]
+    assert not observers.UPDATE_OBSERVERS[trained.weight]
 
 
 @pytest.mark.gpu
 def test_steps_in_a_cuda_graph():
     """The capture would fail on a host sync."""
-    trained, served, tracker = build("cuda")
+    trained, served, tracker = build("cuda", scan=False)
     optimizer, batch = opspack.optim.RowwiseAdagrad(trained.parameters(), lr=0.1), draw("cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -131,8 +135,117 @@ def test_steps_in_a_cuda_graph():
 
 @pytest.mark.filterwarnings("ignore:.*into a dense tensor")
 def test_fused_stock_steps_and_casts_change_every_row():
-    trained, _, tracker = build()
+    trained, _, tracker = build(scan=False)
     trained(*tbe.draw([SHAPES[table][0] for table in FEATURES], 4, 3)).sum().backward()
     for change in torch.optim.AdamW(trained.parameters(), fused=True).step, lambda: trained.half().float():
         change()
         assert [len(rows) for rows, _ in tracker.take().values()] == [rows for rows, _ in SHAPES]
+
+
+PLACES = pytest.mark.parametrize(
+    "place", [{}, {"location": "host"}, {"location": "host", "cache_rows": 64}], ids=["device", "host", "cached"]
+)
+
+
+@PLACES
+@pytest.mark.parametrize(
+    "view", [lambda m: m.table("t1"), lambda m: m.state_dict()["tables.t1.weight"], lambda m: m.tables.t1.weight]
+)
+def test_writes_through_views(device, place, view):
+    trained, served, tracker = build(device, scan=False, **place)
+    held = view(trained)
+    for value in 1, 2:
+        held[3] = value
+        assert 3 in publish(trained, served, tracker)["t1"]
+        assert tracker.take() == {}
+
+
+@PLACES
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_writes_that_torch_does_not_report(device, place, dtype):
+    trained, served, tracker = build(device, dtype=dtype, **place)
+    step(trained, opspack.optim.SGD(trained.parameters(), lr=0.1), draw(device))
+    publish(trained, served, tracker)
+    trained.flush()
+    trained.weight.data[24 * 7 + 5].neg_()
+    trained.table("t1").data[3] = trained.table("t1")[3].flip(0)
+    if (table := trained.table("t2")).is_cpu:
+        table.view(torch.int16).numpy()[39, -2] ^= 1
+    assert publish(trained, served, tracker) == {"t0": [7], "t1": [3]} | ({"t2": [39]} if table.is_cpu else {})
+    assert tracker.take() == {}
+
+
+def test_made_on_meta_or_in_inference_mode():
+    trained = opspack.TableBatchedEmbedding([opspack.Table("t", 5, 4)], device="meta")
+    tracker = RowTracker(trained)
+    trained.to_empty(device="cpu").reset_parameters()
+    with torch.inference_mode():
+        assert tracker.take()["t"][0].tolist() == [0, 1, 2, 3, 4]
+        other = RowTracker(trained)
+    trained.weight.data[4] = 9
+    assert tracker.take()["t"][0].tolist() == other.take()["t"][0].tolist() == [1]
+
+
+@PLACES
+def test_an_interrupted_take_loses_nothing(device, place):
+    trained, served, tracker = build(device, **place)
+    optimizer = opspack.optim.SGD(trained.parameters(), lr=0.1)
+    for line in itertools.count():
+        step(trained, optimizer, draw(device))
+        trained.table("t2").data[line % 40] += 1
+        if not concurrency.interrupted(tracker.take, line, "tracker.py", "observers.py"):
+            break
+        assert publish(trained, served, tracker)["t2"] == [line % 40]
+    assert line > 20
+
+
+@PLACES
+def test_an_interrupted_update_is_tracked(device, place):
+    trained, _, tracker = build(device, scan=False, **place)
+    touched = Sorted(*ops.sort(*(batch := draw(device)), None, trained._spec))
+    with pytest.raises(KeyboardInterrupt), observers.updating(trained.weight, touched):
+        torch._C._increment_version((trained.weight,))  # As an op does.
+        raise KeyboardInterrupt
+    assert {name: rows.tolist() for name, (rows, _) in tracker.take().items()} == looked_up([batch])
+
+
+@PLACES
+def test_take_waits_for_an_update(device, place):
+    trained, served, tracker = build(device, scan=False, **place)
+    touched = Sorted(*ops.sort(*(batch := draw(device)), None, trained._spec))
+    row = looked_up([batch])["t0"][0]
+    taker = threading.Thread(target=lambda: served.update_rows("t0", *tracker.take()["t0"]))
+    with observers.updating(trained.weight, touched):
+        taker.start()
+        taker.join(0.2)
+        trained.weight.data[24 * row : 24 * row + 24] = 3
+    taker.join()
+    assert served.dequantize("t0")[row].tolist() == [3] * 24
+
+
+@PLACES
+def test_a_thread_publishes_during_training(device, place):
+    trained, served, tracker = build(device, **place)
+    optimizer = opspack.optim.RowwiseAdagrad(trained.parameters(), lr=0.1)
+
+    def send():
+        for name, (rows, values) in tracker.take().items():
+            served.update_rows(name, rows, values)
+
+    with concurrency.meanwhile(device, send):
+        for _ in range(100):
+            step(trained, optimizer, draw(device))
+    publish(trained, served, tracker)
+
+
+@pytest.mark.gpu
+def test_a_graph_from_before_the_tracker():
+    trained, served, _ = build("cuda")
+    del _
+    optimizer, batch = opspack.optim.SGD(trained.parameters(), lr=0.1), draw("cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step(trained, optimizer, batch)
+    tracker = RowTracker(trained)
+    graph.replay()
+    assert publish(trained, served, tracker) == looked_up([batch])

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from opspack import jagged, quantized, sparse
+from opspack.compat.vectors import values_of, weights_of
 from opspack.jagged.arguments import last_offset
 from opspack.sparse.bucketize import bucketize
 
@@ -40,8 +41,14 @@ def cumsum(op: Op, form: str) -> Op:
     return run
 
 
-def permute_1D_sparse_data(permute: Tensor, lengths: Tensor, *args: Any) -> Any:
-    return sparse.permute_1D_sparse_data(permute, lengths if lengths.dim() == 1 else lengths.reshape(-1), *args)
+def permutation(op: Op, between: int = 0) -> Op:
+    """`op` has `between` arguments between its values and its weights."""
+
+    def run(permute: Tensor, lengths: Tensor, values: Tensor, *args: Any) -> Any:
+        values = values_of(lengths, values)
+        return op(permute, lengths, values, *args[:between], weights_of(values, args[between]), *args[between + 1 :])
+
+    return run
 
 
 def segment_sum_csr(batch_size: int, csr_seg: Tensor, values: Tensor) -> Tensor:
@@ -53,6 +60,17 @@ def segment_sum_csr(batch_size: int, csr_seg: Tensor, values: Tensor) -> Tensor:
 def jagged_to_padded_dense(values: Tensor, offsets: list[Tensor], max_lengths: list[int], padding: float) -> Tensor:
     exact = padding if values.is_floating_point() or values.is_complex() else int(padding)
     return jagged.jagged_to_padded_dense(values, offsets, max_lengths, exact)
+
+
+def dense_to_jagged(dense: Tensor, offsets: list[Tensor], total: int | None) -> tuple[Tensor, list[Tensor]]:
+    values = jagged.dense_to_jagged(dense, offsets, total)
+    # The view gives backward an unknown total from forward. Outside Dynamo, torch 2.11 cannot take it from a gradient.
+    return values if isinstance(values.shape[0], int) else values.view(values.shape), offsets
+
+
+def keyed_jagged_index_select_dim1(values: Tensor, lengths: Tensor, *args: Any) -> Any:
+    values = values_of(lengths, values)
+    return sparse.keyed_jagged_index_select_dim1(values, lengths, *args[:3], weights_of(values, args[3]), args[4])  # type: ignore[call-arg]
 
 
 def jagged_index_select(*args: Any) -> list[Tensor]:
@@ -87,11 +105,16 @@ def lengths_range(lengths: Tensor, shape: list[int] | None) -> Tensor:
 
 
 def permute_sequence_embeddings(permute: Tensor, lengths: Tensor, embeddings: Tensor) -> Any:
-    return sparse.permute_2D_sparse_data(permute, lengths, embeddings)[:2]
+    return sparse.permute_2D_sparse_data(permute, lengths, values_of(lengths, embeddings))[:2]
+
+
+def block_bucketize(*args: Any) -> Any:
+    return sparse.block_bucketize_sparse_features(*args[:6], weights_of(args[1], args[6]), *args[7:])  # type: ignore[call-arg]
 
 
 def bucketize_for_inference(*args: Any) -> tuple[Tensor | None, ...]:
     *given, _, boundaries, return_bucket_mapping, keep_orig_idx, total_num_blocks, keep_per_feature = args
+    given[6] = weights_of(given[1], given[6])
     results, ranks = bucketize(*given, boundaries, keep_orig_idx, total_num_blocks, keep_per_feature)  # type: ignore[call-arg]
     return *results, ranks.to(results[1].dtype) if return_bucket_mapping else None
 
@@ -119,6 +142,16 @@ def merge_pooled_embeddings(tensors: list[Tensor], uncat_dim_size: int, device: 
 def sum_reduce_to_one(tensors: list[Tensor], device: torch.device) -> Tensor:
     first, *others = all_to_one_device(tensors, device)
     return functools.reduce(torch.add, others, first if others else first.clone())
+
+
+def encode_8bit(input: Tensor) -> Tensor:
+    """FBGEMM's CUDA op, unlike its CPU op, pads the codes to a multiple of 4. Decoding gives the padding's columns."""
+    packed = quantized.FloatToFused8BitRowwiseQuantized(input)
+    width = input.shape[-1]
+    if not input.is_cuda or guard_or_false(width % 4 == 0):
+        return packed
+    codes, header = packed.split([width, 8], -1)
+    return torch.cat([codes, packed.new_zeros((*packed.shape[:-1], -width % 4)), header], -1)
 
 
 def decode_nbit_to(dtype: torch.dtype) -> Op:

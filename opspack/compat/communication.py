@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opspack import quantized
 from opspack.compat.enums import RoundingMode, SparseType
+from opspack.compat.errors import raises_either
 from opspack.compat.helpers import saturate
 from opspack.compat.options import float_dtype
 from opspack.compat.unsupported import refuse
@@ -40,6 +41,7 @@ def _count_rows(elements: int, width: int) -> int:
     return elements // width
 
 
+@raises_either
 class QuantizedCommCodec:
     """Sends fp32, fp16, bf16, or int8 with a scale and a bias for every `row_dim` elements of the context.
 

@@ -11,11 +11,14 @@ from opspack.compat import options
 from opspack.compat.base import EmbeddingModule
 from opspack.compat.empty import EmptyTables
 from opspack.compat.enums import PoolingMode, SparseType
+from opspack.compat.errors import raises_either
 from opspack.compat.unsupported import refuse_options
+from opspack.compat.vectors import flat
 from opspack.tbe import ops, variable_batch
 from opspack.tbe.layout import FLOAT_NAMES, Layout, make_spec
 
 
+@raises_either
 class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
     """FBGEMM's dense module. `weights` holds the tables back to back, and gets a dense gradient."""
 
@@ -61,7 +64,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
         feature_requires_grad: Tensor | None = None,
         batch_size_per_feature_per_rank: variable_batch.BatchSizes | None = None,
     ) -> Tensor:
-        sizes = batch_size_per_feature_per_rank
+        indices, offsets, sizes = flat(indices), flat(offsets), batch_size_per_feature_per_rank
         weights = options.masked_weights(per_sample_weights, feature_requires_grad, indices, offsets, sizes)
         indices = self._empty.skip(indices, offsets, sizes)
         if sizes is None:
@@ -69,11 +72,12 @@ class DenseTableBatchedEmbeddingBagsCodegen(EmbeddingModule):
         return variable_batch.lookup(self._lookup, self._spec, indices, offsets, weights, sizes)
 
     def _lookup(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None) -> Tensor:
-        flat: Tensor = self.weights
+        tables: Tensor = self.weights
         if any(self._gaps):  # The kernels want each table aligned. The copy is no larger than the gradient.
-            parts = zip(flat.split(self._sizes), self._gaps, strict=True)
-            flat = torch.cat([F.pad(part, (0, gap)) if gap else part for part, gap in parts])
-        return ops.lookup(flat, indices, offsets, per_sample_weights, None, self._spec, FLOAT_NAMES[self._output_dtype])
+            parts = zip(tables.split(self._sizes), self._gaps, strict=True)
+            tables = torch.cat([F.pad(part, (0, gap)) if gap else part for part, gap in parts])
+        output_dtype = FLOAT_NAMES[self._output_dtype]
+        return ops.lookup(tables, indices, offsets, per_sample_weights, None, self._spec, output_dtype)
 
     def split_embedding_weights(self) -> list[Tensor]:
         parts = zip(self.weights.detach().split(self._sizes), self.embedding_specs, strict=True)

@@ -19,7 +19,9 @@ from opspack.compat.enums import (
     RecordCacheMetrics,
     SparseType,
 )
+from opspack.compat.errors import raises_either
 from opspack.compat.unsupported import refuse, refuse_options
+from opspack.compat.vectors import flat
 from opspack.quantized import QuantizedTableBatchedEmbedding
 
 SCALE_BIAS_BYTES = 4
@@ -44,6 +46,7 @@ def rounded_row_size_in_bytes(
     return round_up(unpadded_row_size_in_bytes(dim, weight_ty, scale_bias_size_in_bytes), row_alignment)
 
 
+@raises_either
 class IntNBitTableBatchedEmbeddingBagsCodegen(CachingModule):
     """FBGEMM's inference module. As there, the tables are allocated on demand and are not in the state dict."""
 
@@ -222,8 +225,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachingModule):
         """TorchRec's subclass calls this."""
         self._check_initialized()
         device = self.current_device
-        indices, offsets = indices.to(device), offsets.to(device)
-        weights = None if per_sample_weights is None else per_sample_weights.detach().to(device)
+        indices, offsets = flat(indices).to(device), flat(offsets).to(device)
+        weights = None if per_sample_weights is None else flat(per_sample_weights).detach().to(device)
         if self.index_remappings_array.numel():
             features = options.features_of(indices, offsets, len(self.feature_table_map))
             indices = self._remap(indices, self.get_buffer("_feature_tables")[features], self.rows_per_table[features])
@@ -243,7 +246,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CachingModule):
             raise ValueError(
                 f"index_remapping has {len(index_remapping)} entries; give each of {len(specs)} tables one"
             )
-        maps = [torch.zeros(0) if own is None else own for own in index_remapping]
+        maps = [torch.zeros(0) if own is None else flat(own) for own in index_remapping]
         rows = [(len(maps[table]) if maps else 0) or specs[table][1] for table in self.feature_table_map]
         empty = torch.zeros(0, dtype=self.indices_dtype, device=device)
         self.index_remappings_array = torch.cat([empty, *(own.to(empty) for own in maps)])

@@ -21,13 +21,14 @@ def install() -> None:
 
     Call it before importing TorchRec or FBGEMM. An FBGEMM on disk is never loaded. Later calls do nothing.
     """
-    from opspack.compat import names, ops
+    from opspack.compat import errors, names, ops
 
     with _lock:
         if _libraries:
             return
         _refuse_real_fbgemm()
         _libraries.append(ops.register())
+        errors.cover_faults()
         for leftover in [name for name in sys.modules if name.startswith(f"{_ROOT}.")]:  # Of a failed import.
             del sys.modules[leftover]
         for path, contents in names.MODULES.items():

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opspack import jagged, quantized, sparse, transfer
-from opspack.compat import adapters, pooled, unsupported
+from opspack.compat import adapters, errors, joining, pooled, unsupported, vectors
 
 KERNELS: dict[str, adapters.Op] = {
     "asynchronous_complete_cumsum": adapters.cumsum(jagged.asynchronous_complete_cumsum, "complete"),
@@ -23,7 +23,7 @@ KERNELS: dict[str, adapters.Op] = {
     "jagged_jagged_bmm": jagged.jagged_jagged_bmm,
     "jagged_slice": jagged.jagged_slice,
     "asynchronous_batched_complete_cumsum": jagged.asynchronous_complete_cumsum,
-    "dense_to_jagged": adapters.with_offsets(jagged.dense_to_jagged),
+    "dense_to_jagged": adapters.dense_to_jagged,
     "jagged_dense_elementwise_add_jagged_output": adapters.with_offsets(
         jagged.jagged_dense_elementwise_add_jagged_output
     ),
@@ -41,20 +41,20 @@ KERNELS: dict[str, adapters.Op] = {
     "jagged_index_select_2d_forward_v2": adapters.jagged_index_select_2d,
     "stacked_jagged_1d_to_dense": adapters.stacked_jagged_to_dense,
     "stacked_jagged_2d_to_dense": adapters.stacked_jagged_to_dense,
-    "permute_1D_sparse_data": adapters.permute_1D_sparse_data,
-    "permute_2D_sparse_data": sparse.permute_2D_sparse_data,
-    "permute_2D_sparse_data_input1D": sparse.permute_2D_sparse_data_input1D,
-    "block_bucketize_sparse_features": sparse.block_bucketize_sparse_features,
+    "permute_1D_sparse_data": adapters.permutation(sparse.permute_1D_sparse_data),
+    "permute_2D_sparse_data": adapters.permutation(sparse.permute_2D_sparse_data),
+    "permute_2D_sparse_data_input1D": adapters.permutation(sparse.permute_2D_sparse_data_input1D, 1),
+    "block_bucketize_sparse_features": adapters.block_bucketize,
     "invert_permute": sparse.invert_permute,
     "expand_into_jagged_permute": sparse.expand_into_jagged_permute,
     "segment_sum_csr": adapters.segment_sum_csr,
-    "keyed_jagged_index_select_dim1": sparse.keyed_jagged_index_select_dim1,
+    "keyed_jagged_index_select_dim1": adapters.keyed_jagged_index_select_dim1,
     "jagged_unique_indices": sparse.jagged_unique_indices,
     "regroup_keyed_tensor": sparse.regroup_keyed_tensor,
     "batch_index_select_dim0": sparse.batch_index_select_dim0,
     "group_index_select_dim0": sparse.group_index_select_dim0,
-    "permute_sparse_data": sparse.permute_2D_sparse_data,
-    "permute_sparse_features": sparse.permute_2D_sparse_data,
+    "permute_sparse_data": adapters.permutation(sparse.permute_2D_sparse_data),
+    "permute_sparse_features": adapters.permutation(sparse.permute_2D_sparse_data),
     "block_bucketize_sparse_features_inference": adapters.bucketize_for_inference,
     "block_bucketize_sparse_features_2d_weights": adapters.bucketize_2d_weights,
     "permute_sequence_embeddings": adapters.permute_sequence_embeddings,
@@ -63,6 +63,12 @@ KERNELS: dict[str, adapters.Op] = {
     "all_to_one_device": adapters.all_to_one_device,
     "merge_pooled_embeddings": adapters.merge_pooled_embeddings,
     "sum_reduce_to_one": adapters.sum_reduce_to_one,
+    "reorder_batched_ad_lengths": joining.reorder_lengths,
+    "reorder_batched_ad_indices": joining.reorder_indices,
+    "cat_reorder_batched_ad_indices": joining.cat_reorder_indices,
+    "reorder_batched_sequence_embeddings": joining.reorder_embeddings,
+    "pack_segments": joining.pack_segments,
+    "pack_segments_v2": joining.pack_segments_v2,
     "is_uvm_tensor": lambda tensor: False,
     "kt_regroup_arguments": pooled.kt_regroup_arguments,
     "permute_multi_embedding": pooled.permute_multi_embedding,
@@ -74,11 +80,11 @@ KERNELS: dict[str, adapters.Op] = {
     "permute_duplicate_pooled_embs_split": pooled.permute_duplicate_pooled_embs,
     "permute_duplicate_pooled_embs_auto_grad": pooled.permute_duplicate_pooled_embs,
     "permute_duplicate_pooled_embs_auto_grad_split": pooled.permute_duplicate_pooled_embs,
-    "FloatToFused8BitRowwiseQuantized": quantized.FloatToFused8BitRowwiseQuantized,
+    "FloatToFused8BitRowwiseQuantized": adapters.encode_8bit,
     "FloatToFusedNBitRowwiseQuantizedSBHalf": quantized.FloatToFusedNBitRowwiseQuantizedSBHalf,
-    "HalfToFused8BitRowwiseQuantized": quantized.FloatToFused8BitRowwiseQuantized,
+    "HalfToFused8BitRowwiseQuantized": adapters.encode_8bit,
     "HalfToFusedNBitRowwiseQuantizedSBHalf": quantized.FloatToFusedNBitRowwiseQuantizedSBHalf,
-    "FloatOrHalfToFused8BitRowwiseQuantized": quantized.FloatToFused8BitRowwiseQuantized,
+    "FloatOrHalfToFused8BitRowwiseQuantized": adapters.encode_8bit,
     "FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf": quantized.FloatToFusedNBitRowwiseQuantizedSBHalf,
     "Fused8BitRowwiseQuantizedToFloatOrHalf": quantized.Fused8BitRowwiseQuantizedToFloatOrHalf,
     "FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf": quantized.FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf,
@@ -102,22 +108,38 @@ _MISSING = (
 )
 """Ops that TorchRec may call. Any other unknown name gets torch's own AttributeError."""
 
+_WAITING = (
+    *("dense_to_jagged", "jagged_1d_to_truncated_values", "jagged_index_select", "jagged_slice", "lengths_range"),
+    *("jagged_unique_indices", "keyed_jagged_index_select_dim1", "masked_select_jagged_1d", "permute_"),
+    *("kt_regroup_arguments", "all_to_one_device", "merge_pooled_embeddings", "sum_reduce_to_one"),
+)
+"""How the names of the ops start that may wait for the GPU: to learn a size, to read a plan, or to copy.
 
-def _with_defaults(kernel: adapters.Op, schema: str) -> adapters.Op:
-    """The dispatcher leaves out trailing arguments that have the schema's default, which opspack's may not share."""
-    defaults = [argument.default_value for argument in torch._C.parse_schema(schema).arguments]
+The compiler judges the ops that they decompose into, so one that is given its size still joins a CUDA graph.
+"""
 
-    def run(*args: Any) -> Any:
-        return kernel(*args, *defaults[len(args) :])
 
-    return run
+def _adapted(kernel: adapters.Op, schema: torch.FunctionSchema) -> adapters.Op:
+    """Gives `kernel` every argument, with the vectors flat.
+
+    The dispatcher leaves out trailing arguments that have the schema's default, which opspack's may not share.
+    """
+    defaults, places = [argument.default_value for argument in schema.arguments], vectors.places(schema)
+
+    def run(*given: Any) -> Any:
+        args = [*given, *defaults[len(given) :]]
+        vectors.flatten(args, places)
+        return kernel(*args)
+
+    return errors.as_either(run)
 
 
 def register() -> torch.library.Library:
     library = torch.library.Library("fbgemm", "FRAGMENT")
     for schema in Path(__file__).with_name("schemas.txt").read_text(encoding="utf-8").splitlines():
-        name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        library.impl(name, _with_defaults(KERNELS[name], schema), "CompositeImplicitAutograd")
+        waits = [torch.Tag.cudagraph_unsafe] if schema.startswith(_WAITING) else []
+        name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *waits))
+        library.impl(name, _adapted(KERNELS[name], torch._C.parse_schema(schema)), "CompositeImplicitAutograd")
     for name in _MISSING:
         setattr(torch.ops.fbgemm, name, unsupported.function(f"torch.ops.fbgemm.{name}"))
     return library

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from opspack.compat.enums import BoundsCheckMode, PoolingMode, SparseType
 from opspack.compat.unsupported import refuse
+from opspack.compat.vectors import flat
 from opspack.sparse.kernels.batches import feature_of_ids
 from opspack.sparse.select import upload
 from opspack.tbe.layout import Table
@@ -98,7 +99,8 @@ def features_of(
 def masked_weights(
     weights: Tensor | None, wanted: Tensor | None, indices: Tensor, offsets: Tensor, batch_sizes: BatchSizes | None
 ) -> Tensor | None:
-    """Floating-point per-sample weights, whose gradient is zero for each feature whose entry of `wanted` is."""
+    """Flat floating-point per-sample weights, whose gradient is zero for each feature whose entry of `wanted` is."""
+    weights, wanted = flat(weights), flat(wanted)
     if isinstance(weights, Tensor) and not (weights.is_floating_point() or weights.is_complex()):
         return weights.float()
     if weights is None or wanted is None or not weights.requires_grad:

@@ -9,17 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from opspack.compat.errors import raises_either
+from opspack.compat.vectors import is_readable
+from opspack.jagged.arguments import last_offset
 from opspack.sparse.bounds import checked
 from opspack.sparse.plan import spell
 from opspack.sparse.regroup import locate_keys, permutation_plan, regroup
 from opspack.sparse.select import spread
 
 _plans = WeakIdKeyDictionary()  # By tensor, so that a plan is read back from the device once.
-
-
-def _is_readable(tensor: Tensor) -> bool:
-    """Whether it has values, as it has not while a graph is traced."""
-    return type(tensor) is Tensor and not tensor.is_meta and not torch._is_functional_tensor(tensor)
 
 
 def _plan(tensors: Sequence[Tensor], make: Callable[[], str]) -> str:
@@ -40,7 +38,7 @@ def _gather(inputs: Tensor, firsts: Tensor, widths: Tensor, total: int, name: st
 
 
 def permute_pooled_embs(pooled_embs: Tensor, offsets: Tensor, permute: Tensor, *inverses: Tensor) -> Tensor:
-    if _is_readable(permute):
+    if is_readable(permute):
         plan = _plan([permute, offsets], lambda: permutation_plan(offsets.tolist(), permute.tolist()))
         return regroup([pooled_embs], plan)[0]
     picks = checked(permute, offsets.shape[0] - 1, "permute_list", "the number of blocks")
@@ -48,9 +46,12 @@ def permute_pooled_embs(pooled_embs: Tensor, offsets: Tensor, permute: Tensor, *
 
 
 def permute_duplicate_pooled_embs(pooled_embs: Tensor, offsets: Tensor, permute: Tensor, *inverses: Tensor) -> Tensor:
-    """The width of the result depends on the plan, so that must be readable."""
-    plan = _plan([permute, offsets], lambda: permutation_plan(offsets.tolist(), permute.tolist()))
-    return regroup([pooled_embs], plan)[0]
+    """The width of the result depends on the plan, so a traced graph waits for the device to learn it."""
+    if is_readable(permute):
+        return permute_pooled_embs(pooled_embs, offsets, permute)
+    picks = checked(permute, offsets.shape[0] - 1, "permute_list", "the number of blocks")
+    widths = offsets.diff()[picks]
+    return _gather(pooled_embs, offsets[picks], widths, last_offset(widths.sum()[None]), "offset_dim_list")
 
 
 def kt_regroup_arguments(
@@ -79,7 +80,7 @@ def kt_regroup_arguments(
             torch.tensor(numbers, dtype=torch.int32, device="cpu").to(embs.device, non_blocking=embs.is_cuda)
             for numbers in (rows, in_widths, out_widths)
         )
-    if _is_readable(permutes):
+    if is_readable(permutes):
         _plan([permutes, in_shapes], lambda: spell(in_widths, located))
     return permutes, in_shapes, out_shapes, out_widths
 
@@ -93,13 +94,14 @@ def permute_multi_embedding(
             outputs[output].append((source, column, width))
         return spell(in_shapes.tolist(), outputs)
 
-    if _is_readable(permutes):
+    if is_readable(permutes):
         return regroup(pooled_embs, _plan([permutes, in_shapes], read))
     firsts = (in_shapes.cumsum(0) - in_shapes)[permutes[:, 0]] + permutes[:, 2]
     joined = _gather(torch.cat(pooled_embs, 1), firsts, permutes[:, 4], sum(out_lengths), "permutes")
     return [part.contiguous() for part in joined.split(out_lengths, 1)]
 
 
+@raises_either
 class PermutePooledEmbeddings:
     """Output block i is block `permute[i]` of the columns, whose blocks are `embs_dims` wide."""
 
@@ -110,6 +112,7 @@ class PermutePooledEmbeddings:
         return regroup([pooled_embs], self._plan)[0]
 
 
+@raises_either
 class PermutePooledEmbeddingsSplit(nn.Module):
     """`PermutePooledEmbeddings` as a module."""
 

@@ -1,4 +1,4 @@
-"""An unchanged TorchRec program, `sharded.py`, on several ranks. Each group of ranks starts once."""
+"""Unchanged TorchRec programs, `sharded.py` and `collisions.py`, on several ranks. Each group of ranks starts once."""
 
 import json
 import socket
@@ -25,9 +25,10 @@ CASES = [
 # On one GPU the default plan is row-wise.
 GPU_CASES = [case.replace("variable-default", "variable_sum-default") for case in CASES]
 GPU_CASES += ["pooled-on_host", "variable-on_host"]
+COLLISIONS = ["sequence", "pooled", "dedup"]
 
 
-def run(ranks, folder, cases, device="cpu"):
+def run(ranks, folder, cases, device="cpu", program="sharded.py"):
     """Returns a function that fails if a case did, on any rank."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
@@ -39,7 +40,7 @@ def run(ranks, folder, cases, device="cpu"):
         f"--master-port={port}",
     )
     loopback = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo0" if sys.platform == "darwin" else "lo")
-    script = Path(__file__).with_name("sharded.py")
+    script = Path(__file__).with_name(program)
     process = python(*torchrun, "-m", "opspack.compat", script, folder, *cases, SHARDED_DEVICE=device, **loopback)
     files = [folder / f"rank{rank}.json" for rank in range(ranks)]
     reports = [json.loads(file.read_text()) if file.exists() else {} for file in files]
@@ -80,3 +81,10 @@ def test_a_checkpoint_resumes_on_another_world_size_and_plan(two_ranks, folder):
 @pytest.mark.parametrize("case", GPU_CASES)
 def test_one_gpu_equals_the_unsharded_model(one_gpu, case):
     one_gpu(case)
+
+
+@pytest.mark.parametrize(("ranks", "device"), [(2, "cpu"), pytest.param(1, "cuda:0", marks=pytest.mark.gpu)])
+def test_managed_collision_collections_train(tmp_path, ranks, device):
+    check = run(ranks, tmp_path, COLLISIONS, device, "collisions.py")
+    for case in COLLISIONS:
+        check(case)

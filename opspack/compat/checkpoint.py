@@ -6,6 +6,7 @@ Each family of tensors (`weights`, `momentum1`, `momentum2`) lies back to back i
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from opspack.compat.enums import EmbeddingLocation
 from opspack.tbe import residence
 
+FAMILIES = ("weights", "momentum1", "momentum2")
 BUFFERS = {
     EmbeddingLocation.DEVICE: "dev",
     EmbeddingLocation.HOST: "host",
@@ -31,42 +33,49 @@ CACHE_KEYS = (
 
 
 class Family(NamedTuple):
-    """One flat tensor, and where each table's part of it is."""
+    """For each table, the flat tensor that holds its part, and where that part is."""
 
-    flat: Tensor
+    flats: Sequence[Tensor]
     starts: Sequence[int]
     shapes: Sequence[tuple[int, ...]]
     placements: list[EmbeddingLocation]
 
     def views(self) -> list[Tensor]:
-        places = zip(self.starts, self.shapes, strict=True)
-        return [self.flat[start : start + math.prod(shape)].view(shape) for start, shape in places]
+        """A cache empties when its tensor's version rises, so `MANAGED` tables, never cached, have their own."""
+        views = []
+        for flat, start, shape, placement in zip(*self, strict=True):
+            view = flat[start : start + math.prod(shape)].view(shape)
+            views.append(view.data if placement == EmbeddingLocation.MANAGED else view)
+        return views
+
+    def _tables_in(self, suffix: str) -> list[int]:
+        return [table for table, placement in enumerate(self.placements) if BUFFERS[placement] == suffix]
 
     def buffer(self, suffix: str) -> Tensor:
         """The live tensor that holds the tables which FBGEMM would keep in this buffer."""
-        return self.flat if any(BUFFERS[own] == suffix for own in self.placements) else self.flat.new_empty(0)
+        tables = self._tables_in(suffix)
+        return self.flats[tables[0]] if tables else self.flats[0].new_empty(0)
 
     def save(self, features: Sequence[int]) -> dict[str, Tensor]:
         """By suffix. A buffer is a live view if the tables are back to back already, and else a copy.
 
         Tables in host memory are copied there, since the device may have no room for them.
         """
-        stored = self._replace(flat=residence.on_host(self.flat))
-        parts: dict[str, list[Tensor]] = {suffix: [] for suffix in SUFFIXES[:3]}
-        ends, starts = dict.fromkeys(parts, 0), []
-        for view, suffix in zip(stored.views(), map(BUFFERS.__getitem__, self.placements), strict=True):
-            starts.append(ends[suffix])
-            ends[suffix] += view.numel()
-            parts[suffix].append(view.view(-1))
-        buffers = {
-            suffix: self.flat if ends[suffix] == self.flat.numel() else torch.cat([stored.flat[:0], *own])
-            for suffix, own in parts.items()
-        }
+        sizes, buffers = [math.prod(shape) for shape in self.shapes], {}
+        starts: dict[int, int] = {}
+        for suffix in SUFFIXES[:3]:
+            tables, flat = self._tables_in(suffix), self.buffer(suffix)
+            *firsts, total = accumulate([0, *(sizes[table] for table in tables)])
+            starts.update(zip(tables, firsts, strict=True))
+            if total != flat.numel() or firsts != [self.starts[table] for table in tables]:
+                stored = residence.on_host(flat)
+                flat = torch.cat([stored[self.starts[table] :][: sizes[table]] for table in tables])
+            buffers[suffix] = flat
         placements = [int(self.placements[table]) for table in features]
         return {
             **buffers,
-            "offsets": self.flat.new_tensor([starts[table] for table in features], dtype=torch.int64),
-            "placements": self.flat.new_tensor(placements, dtype=torch.int32),
+            "offsets": self.flats[0].new_tensor([starts[table] for table in features], dtype=torch.int64),
+            "placements": self.flats[0].new_tensor(placements, dtype=torch.int32),
         }
 
     def find(self, name: str, saved: Mapping[str, Any], features: Sequence[int]) -> list[Tensor]:

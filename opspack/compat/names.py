@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
-from opspack.compat import enums, helpers, inference
+from opspack.compat import enums, helpers, inference, split_state
 from opspack.compat.communication import QuantizationContext, QuantizedCommCodec
 from opspack.compat.dense import DenseTableBatchedEmbeddingBagsCodegen
 from opspack.compat.pooled import PermutePooledEmbeddings, PermutePooledEmbeddingsSplit
-from opspack.compat.training import CACHE_WAYS, DoesNotHavePrefix, SplitTableBatchedEmbeddingBagsCodegen
+from opspack.compat.training import DoesNotHavePrefix, SplitTableBatchedEmbeddingBagsCodegen
+from opspack.compat.training_options import CACHE_WAYS
 from opspack.compat.unsupported import function, placeholder
 
 Names = dict[str, Any]
@@ -40,7 +41,7 @@ _MONITORING = _missing("TBEStatsReporter TBEStatsReporterConfig")
 _COMMON = {
     **_named(enums.BoundsCheckMode, enums.CacheAlgorithm, enums.ComputeDevice, enums.EmbeddingLocation),
     **_named(enums.EmbeddingSpecInfo, enums.MultiPassPrefetchConfig, enums.PoolingMode, enums.RecordCacheMetrics),
-    **_named(inference.round_up),
+    **_named(inference.round_up, split_state.SplitState),
     **_SSD_CONFIGS,
     "DEFAULT_SCALE_BIAS_SIZE_IN_BYTES": inference.SCALE_BIAS_BYTES,
     "get_new_embedding_location": enums.EmbeddingLocation.from_device_and_clf,
@@ -60,7 +61,7 @@ _TRAINING = {
     **_OPTIMIZER_CONFIGS,
     **_CACHE_CONFIGS,
     **_named(SplitTableBatchedEmbeddingBagsCodegen, DenseTableBatchedEmbeddingBagsCodegen),
-    **_named(enums.RESParams, enums.SparseType),
+    **_named(enums.RESParams, enums.SparseType, split_state.apply_split_helper, split_state.construct_split_state),
     "OptimType": enums.EmbOptimType,
     "INT8_EMB_ROW_DIM_OFFSET": 8,
     "get_available_compute_device": enums.ComputeDevice.get_available,

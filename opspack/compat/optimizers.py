@@ -45,7 +45,7 @@ def check(kind: EmbOptimType, args: OptimizerArgs) -> None:
     for name in "weight_decay", "max_norm":
         if getattr(args, name) and not used.get(name):
             message = f"{name}={getattr(args, name)} has no effect with {kind.name} and weight_decay_mode={mode.name}"
-            warnings.warn(f"{message}, here as in FBGEMM", stacklevel=3)
+            warnings.warn(f"{message}, here as in FBGEMM", stacklevel=4)
 
 
 def check_mode(args: OptimizerArgs) -> WeightDecayMode:

@@ -1,15 +1,15 @@
-"""`SplitTableBatchedEmbeddingBagsCodegen`: a `TableBatchedEmbedding` with an optimizer that steps in backward."""
+"""`SplitTableBatchedEmbeddingBagsCodegen`: tables with an optimizer that steps in backward."""
 
-import math
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from opspack.compat import checkpoint, optimizers, options
+from opspack.compat import checkpoint, optimizers, options, split_state
 from opspack.compat.base import CachingModule, effect
-from opspack.compat.checkpoint import Family
+from opspack.compat.checkpoint import FAMILIES, Family
 from opspack.compat.empty import EmptyTables
 from opspack.compat.enums import (
     BoundsCheckMode,
@@ -22,35 +22,33 @@ from opspack.compat.enums import (
     SparseType,
     WeightDecayMode,
 )
+from opspack.compat.errors import RuntimeValueError, raises_either
+from opspack.compat.placement import MANAGED, Part, Placement, make_parts
+from opspack.compat.training_options import check_others, count_cache_rows
 from opspack.compat.unsupported import refuse, refuse_options
-from opspack.optim.base import RowOptimizer
+from opspack.compat.vectors import flat
 from opspack.optim.group import check_options
-from opspack.runtime.pages import prefer_huge
 from opspack.sparse.bounds import checked
 from opspack.sparse.select import spread, upload
-from opspack.tbe import residence, variable_batch
-from opspack.tbe.module import TableBatchedEmbedding, ddp_awaits
+from opspack.tbe import variable_batch
+from opspack.tbe.layout import Layout, make_spec
+from opspack.tbe.module import ddp_awaits
 from opspack.tbe.rules import RULES
 from opspack.tbe.variable_batch import BatchSizes
 
-CACHE_WAYS = 32
-"""FBGEMM counts its cache in sets of this many rows."""
-
-_FAMILIES = ("weights", "momentum1", "momentum2")
-_MANAGED = (EmbeddingLocation.MANAGED, EmbeddingLocation.MANAGED_CACHING)
 _TUNABLE = ("lr", "eps", "beta1", "beta2", "weight_decay")
 
 
-class DoesNotHavePrefix(ValueError):
+class DoesNotHavePrefix(RuntimeValueError):
     """The optimizer has no state of the name that `get_states` was given."""
 
 
+@raises_either
 class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
     """FBGEMM's training module. Its tables start as zeros, and backward updates them. See docs/fbgemm.md."""
 
     _FIXED = (*CachingModule._FIXED, "optimizer", "stochastic_rounding", "weights_precision")
-    _native: TableBatchedEmbedding
-    _optimizer: RowOptimizer
+    _placement: Placement
 
     def __init__(
         self,
@@ -93,7 +91,8 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         **others: Any,
     ) -> None:
         super().__init__()
-        _check_others(others, optimizer_state_dtypes)
+        check_others(others, optimizer_state_dtypes)
+        split_state.refuse_other_layouts(type(self))
         refuse_options(record_cache_metrics=record_cache_metrics, gather_uvm_cache_stats=gather_uvm_cache_stats)
         self.embedding_specs = embedding_specs
         self._shapes = [(rows, dim) for rows, dim, _, _ in embedding_specs]
@@ -119,31 +118,23 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         )
         optimizers.check(optimizer, self.optimizer_args)
 
-        on_host = not enforce_hbm and any(location in _MANAGED for location in self._locations)
-        if on_host and EmbeddingLocation.MANAGED_CACHING in self._locations:
-            if cache_algorithm != CacheAlgorithm.LRU:
-                refuse(f"cache_algorithm={cache_algorithm!r}", "use LRU")
-            if cache_precision not in (None, weights_precision):
-                refuse(f"cache_precision={cache_precision!r}", "use that of the weights")
-        native = TableBatchedEmbedding(
+        cached = not enforce_hbm and EmbeddingLocation.MANAGED_CACHING in self._locations
+        if cached and cache_algorithm != CacheAlgorithm.LRU:
+            refuse(f"cache_algorithm={cache_algorithm!r}", "use LRU")
+        if cached and cache_precision not in (None, weights_precision):
+            refuse(f"cache_precision={cache_precision!r}", "use that of the weights")
+        spec = make_spec(
             options.tables(self._shapes, table_names),
             feature_table_map,
             pooling=options.pooling(pooling_mode),
             kernel=options.kernel(self.is_experimental),
             bounds=options.bounds(bounds_check_mode),
-            dtype=options.float_dtype("weights_precision", weights_precision),
-            output_dtype=options.float_dtype("output_dtype", output_dtype),
-            device="meta",  # So that nothing is drawn from the random generator.
-            location="host" if on_host else "device",
-            cache_rows=self._cache_rows(cache_load_factor, cache_sets, cache_reserved_memory) if on_host else None,
         )
-        # TorchRec saves and loads optimizer state through views, with no flush: FBGEMM caches only the weights.
-        native._caches_states = False
-        # Not a submodule: an optimizer or DDP that found the tables among the parameters would train them too.
-        vars(self)["_native"] = native
-        self._place(self.current_device, learning_rate)
+        sizing = cache_load_factor, cache_sets, cache_reserved_memory
+        cache_rows = count_cache_rows(embedding_specs, weights_precision, self.current_device, *sizing) if cached else 0
+        self._placement = self._lay_out(spec, enforce_hbm, cache_rows)
 
-        layout = native._layout
+        layout = Layout.of(spec)
         self.feature_table_map, self.dims = list(layout.feature_tables), [dim for _, dim in self._shapes]
         self.total_D, self.max_D = sum(layout.feature_dims), max(self.dims)
         self.total_hash_size = sum(rows for rows, _ in self._shapes)
@@ -157,41 +148,58 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         }
         for name, tensor in constants.items():
             self.register_buffer(name, tensor.to(self.current_device))
+        self._place(self.current_device, learning_rate)
 
-    def _cache_rows(self, load_factor: float, sets: int, reserved_bytes: float) -> int:
-        """All tables are on the host if one is, so the cache also has room for those that were to be on the device."""
-        rows = dict.fromkeys(EmbeddingLocation, 0)
-        for (count, _), location in zip(self._shapes, self._locations, strict=True):
-            rows[location] += count
-        cached = rows[EmbeddingLocation.MANAGED_CACHING]
-        cached = CACHE_WAYS * (sets or math.ceil(cached * load_factor / CACHE_WAYS)) if cached else 0
-        if self.current_device.type == "cuda" and not sets:
-            total = torch.cuda.get_device_properties(self.current_device).total_memory
-            free = total - torch.cuda.memory_reserved(self.current_device) - int(reserved_bytes)
-            row_bytes = max(dim for _, dim in self._shapes) * self.weights_precision.bit_rate() // 8
-            cached = min(cached, max(free, 0) // row_bytes)
-        return min(cached + rows[EmbeddingLocation.DEVICE], 2**31 - 2)
+    def _lay_out(self, spec: str, enforce_hbm: bool, cache_rows: int) -> Placement:
+        parts = make_parts(
+            spec,
+            [location in MANAGED and not enforce_hbm for location in self._locations],
+            [location == EmbeddingLocation.MANAGED_CACHING for location in self._locations],
+            cache_rows,
+            dtype=options.float_dtype("weights_precision", self.weights_precision),
+            output_dtype=options.float_dtype("output_dtype", SparseType.from_int(self.output_dtype)),
+        )
+        return Placement(spec, self._shapes, self._locations, parts)
+
+    def _move(self, device: torch.device, learning_rate: float) -> None:
+        self._placement.move(
+            device, lambda own: optimizers.build(self.optimizer, self.optimizer_args, own, learning_rate)
+        )
+        self.current_device, self.use_cpu = device, device.type == "cpu"
 
     def _place(self, device: torch.device, learning_rate: float) -> None:
-        """Moves the tables and their optimizer. What was on the meta device becomes zeros."""
-        native, saved = self._native, None
-        if native.weight.is_meta:
-            native.to_empty(device=device)
-            if not native._on_host:  # Host memory comes zeroed.
-                prefer_huge(native.weight.detach()).zero_()
-        else:
-            saved = self._optimizer.state_dict()
-            native.to(device)
-        native.requires_grad_()
-        self._optimizer = optimizers.build(self.optimizer, self.optimizer_args, native.weight, learning_rate)
-        if saved is not None and device.type != "meta":
-            self._optimizer.load_state_dict(saved)
-        self.current_device, self.use_cpu = device, device.type == "cpu"
+        """Moves the tables and their optimizer. What was on the meta device gets its first values."""
+        is_new = self._placement.is_meta and device.type != "meta"
+        self._move(device, learning_rate)
+        if is_new:
+            split_state.initialize(self._placement.families(), self.feature_table_map, self.use_cpu)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if self._native._on_host:  # Else the state would return to the host at the first update, leaving views behind.
-            self._place(self.current_device, self.get_learning_rate())
+        if "_native" in state:
+            self._adopt_single_module()
+        elif self._placement.has_host_part:
+            # Else the state would return to the host at the first update, leaving views behind.
+            self._move(self.current_device, self.get_learning_rate())
+
+    def _adopt_single_module(self) -> None:
+        """Release 0.1 pickled one native module. If any table was managed, it had all of them on the host."""
+        native = vars(self).pop("_native")
+        part = Part(native, list(range(len(self._shapes))))
+        part.optimizer = vars(self).pop("_optimizer")
+        stored = self._placement = Placement(native._spec, self._shapes, self._locations, [part])
+        if not stored.has_host_part:
+            return
+        places = zip(self._shapes, self._locations, strict=True)
+        added = sum(rows for (rows, _), location in places if location == EmbeddingLocation.DEVICE)
+        rate = self.get_learning_rate()
+        self._placement = self._lay_out(native._spec, False, max(native._cache_rows - added, 0))
+        self._move(self.current_device, rate)
+        for family, old in zip(self._placement.families().values(), stored.families().values(), strict=True):
+            for view, values in zip(family.views(), old.views(), strict=True):
+                view.copy_(values)
+        for own in self._placement.parts:
+            own.states[0].copy_(part.states[0])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SplitTableBatchedEmbeddingBagsCodegen":
         """The tables follow a change of device. Their dtype is `weights_precision`, whatever the model's."""
@@ -199,9 +207,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         if device != self.current_device:
             self._place(device, self.get_learning_rate())
         if shares:
-            self._native.share_memory()
-            for buffer in self._optimizer._states[self._native.weight].buffers:
-                buffer.share_memory_()
+            self._placement.share_memory()
         super()._apply(fn, recurse)
         for name, tensor in options.describe(self._shapes, self.feature_table_map).items():  # `to_empty` loses them.
             setattr(self, name, tensor.to(device))
@@ -221,16 +227,19 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
         """The three arguments before `vbe_output` serve only options that the constructor refuses."""
-        native, sizes = self._native, batch_size_per_feature_per_rank
+        placement, args, sizes = self._placement, self.optimizer_args, batch_size_per_feature_per_rank
         if not torch.compiler.is_compiling():
-            native.weight.requires_grad_(self.placeholder_autograd_tensor.requires_grad)
+            for part in placement.parts:
+                part.native.weight.requires_grad_(self.placeholder_autograd_tensor.requires_grad)
+            if torch.is_grad_enabled():
+                placement.share_steps()  # The program may have written to `iter`.
+        indices, offsets = flat(indices), flat(offsets)
         weights = options.masked_weights(per_sample_weights, feature_requires_grad, indices, offsets, sizes)
-        output = native.forward(self._empty.skip(indices, offsets, sizes), offsets, weights, sizes)
+        batch = self._empty.skip(indices, offsets, sizes), offsets, weights
+        lookup = functools.partial(placement.lookup, limit=args.max_gradient if args.gradient_clipping else None)
+        output = lookup(*batch) if sizes is None else variable_batch.lookup(lookup, placement.spec, *batch, sizes)
         if output.requires_grad and not torch.compiler.is_compiling() and ddp_awaits(self.placeholder_autograd_tensor):
             output = output + self.placeholder_autograd_tensor.sum()
-        if self.optimizer_args.gradient_clipping and weights is not None and weights.requires_grad:
-            # For the weights' gradient. The optimizer clamps that of the tables itself.
-            output = _ClampGradient.apply(output, self.optimizer_args.max_gradient)
         if vbe_output is None and vbe_output_offsets is None:
             return output
         if vbe_output is None or vbe_output_offsets is None or sizes is None:
@@ -246,39 +255,31 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         batch_size_per_feature_per_rank: BatchSizes | None = None,
     ) -> None:
         """The lookup waits for this by itself, whatever its stream."""
-        native = self._native
-        if batch_size_per_feature_per_rank is not None and self.pooling_mode != PoolingMode.NONE:
-            offsets = variable_batch.padded_offsets(native._spec, indices, offsets, batch_size_per_feature_per_rank)
-        native.prefetch(indices, offsets)
+        indices, offsets, sizes = flat(indices), flat(offsets), batch_size_per_feature_per_rank
+        if sizes is not None and self.pooling_mode != PoolingMode.NONE:
+            offsets = variable_batch.padded_offsets(self._placement.spec, indices, offsets, sizes)
+        self._placement.prefetch(indices, offsets)
 
     def flush(self) -> None:
-        self._native.flush()
+        self._placement.flush()
 
     def reset_cache_states(self) -> None:
         """Empties the cache. Changed rows are written back first."""
-        self.flush()  # It warns if they overwrite what was written through older views.
-        residence.release(self._native.weight)
+        self._placement.empty_cache()
 
     def _families(self) -> dict[str, Family]:
-        """The weights, then the optimizer's states, as live tensors on the module's device."""
-        weight, layout = self._native.weight, self._native._layout
-        state = self._optimizer._states[weight]
-        per_element = 1 + len(RULES[state.rule].element_states)
-        families = {}
-        for number, flat in enumerate([weight.detach(), *state.buffers[1:]]):
-            starts = layout.starts if number < per_element else layout.first_rows
-            shapes = self._shapes if number < per_element else [shape[:1] for shape in self._shapes]
-            managed = EmbeddingLocation.MANAGED if number < per_element else EmbeddingLocation.DEVICE
-            placements = [managed if number and own in _MANAGED else own for own in self._locations]
-            families[_FAMILIES[number]] = Family(flat, starts, shapes, placements)
-        return families
+        return self._placement.families()
+
+    def _groups(self) -> list[dict[str, Any]]:
+        """The parameter group of each part. They are kept equal."""
+        return [part.optimizer.param_groups[0] for part in self._placement.parts]
 
     def __getattr__(self, name: str) -> Any:
         """FBGEMM's flat buffers and their descriptions, such as `weights_dev` and `momentum1_physical_offsets`."""
         family_name, _, part = name.partition("_")
-        if family_name not in _FAMILIES or "_optimizer" not in vars(self):
+        if family_name not in FAMILIES or "_placement" not in vars(self):
             return super().__getattr__(name)
-        family = self._families().get(family_name) or Family(torch.empty(0, device=self.current_device), [], [], [])
+        family = self._families().get(family_name) or Family([torch.empty(0, device=self.current_device)], [], [], [])
         if part in checkpoint.BUFFERS.values():
             return family.buffer(part)
         by_table = {"offsets": list(family.starts), "placements": [int(own) for own in family.placements]}
@@ -288,23 +289,24 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         if part.startswith("physical_"):
             return numbers
         dtype = torch.int64 if part == "offsets" else torch.int32
-        return family.flat.new_tensor([numbers[table] for table in self.feature_table_map if numbers], dtype=dtype)
+        return family.flats[0].new_tensor([numbers[table] for table in self.feature_table_map if numbers], dtype=dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         family, _, part = name.partition("_")
-        if family in _FAMILIES and part in checkpoint.SUFFIXES:
+        if family in FAMILIES and part in checkpoint.SUFFIXES:
             refuse(f"replacing {name}", "copy into it")
-        if name == "optimizer_args" and "_optimizer" in vars(self):
+        if name == "optimizer_args" and "_placement" in vars(self):
             optimizers.check_mode(value)
-            group, chosen = self._optimizer.param_groups[0], optimizers.options(self.optimizer, value)
-            check_options({**chosen, "lr": group["lr"]})
-            group.update(chosen)
+            chosen = optimizers.options(self.optimizer, value)
+            check_options({**chosen, "lr": self.get_learning_rate()})
+            for group in self._groups():
+                group.update(chosen)
         super().__setattr__(name, value)
 
     @property
     def iter(self) -> Tensor:
         """The number of updates so far, as a live tensor of one element."""
-        return self._optimizer._states[self._native.weight].buffers[0][:1]
+        return self._placement.steps
 
     def split_embedding_weights(self) -> list[Tensor]:
         self.flush()
@@ -320,9 +322,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
     ) -> None:
         """Zeroes rows and their state: in table `logical_table_ids[i]`, those of segment `buffer_ids[i]`."""
         self.reset_cache_states()
-        ends, families = pruned_indices_offsets.tolist(), self._families().values()
-        for table, segment in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=True):
-            rows, count = pruned_indices[ends[segment] : ends[segment + 1]].long(), self._shapes[table][0]
+        ends, families = flat(pruned_indices_offsets).tolist(), self._families().values()
+        for table, segment in zip(flat(logical_table_ids).tolist(), flat(buffer_ids).tolist(), strict=True):
+            rows, count = flat(pruned_indices)[ends[segment] : ends[segment + 1]].long(), self._shapes[table][0]
             if (bad := rows[(rows < 0) | (rows >= count)]).numel():
                 raise IndexError(f"pruned_indices has {int(bad[0])}, no row of table {table}; use 0 to {count - 1}")
             for family in families:
@@ -335,7 +337,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         return [list(own) for own in zip(*(family.views() for family in states), strict=True)]
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
-        rule = RULES[self._optimizer._rule]
+        rule = RULES[self._placement.parts[0].optimizer._rule]
         names = rule.element_states + rule.row_states
         return [dict(zip(names, states, strict=True)) for states in self.split_optimizer_states()]
 
@@ -353,13 +355,14 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
         return [self.get_states(prefix) for prefix in self._families()]
 
     def get_learning_rate(self) -> float:
-        return float(self._optimizer.param_groups[0]["lr"])
+        return float(self._groups()[0]["lr"])
 
     def set_learning_rate(self, lr: float) -> None:
-        group = self._optimizer.param_groups[0]
-        if isinstance(lr, Tensor) or lr != group["lr"]:  # TorchRec sets it twice a step.
+        groups = self._groups()
+        if isinstance(lr, Tensor) or lr != groups[0]["lr"]:  # TorchRec sets it twice a step.
             check_options({"lr": lr})
-            group["lr"] = float(lr)
+            for group in groups:
+                group["lr"] = float(lr)
 
     def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
         for name in params_dict.keys() - _TUNABLE:
@@ -372,9 +375,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
 
     def set_optimizer_step(self, step: int) -> None:
         self.iter.fill_(step)
+        self._placement.share_steps()
 
     def extra_repr(self) -> str:
-        return f"{self._native.extra_repr()}, optimizer={self.optimizer.name}"
+        return (
+            f"{'; '.join(part.native.extra_repr() for part in self._placement.parts)}, optimizer={self.optimizer.name}"
+        )
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -427,46 +433,18 @@ class SplitTableBatchedEmbeddingBagsCodegen(CachingModule):
             checkpoint.overlay_cache(families["weights"].views(), saved, self.feature_table_map)
         if "iter" in needed and "iter" in saved:
             self.iter.copy_(saved["iter"])
+            self._placement.share_steps()
 
 
-# These describe the tables to logs and streams, or tune optimizers that are refused anyway.
-_WITHOUT_EFFECT = ("embedding_shard_info", "res_params", "ar_alpha", "ema_beta", "min_shrinkage")
-_UNSUPPORTED = (
-    *("ensemble_mode", "emainplace_mode", "counter_based_regularization", "cowclip_regularization"),
-    *("uvm_non_rowwise_momentum", "stats_reporter_config", "multipass_prefetch_config", "global_weight_decay"),
-    *("extra_optimizer_config", "tbe_input_multiplexer_config", "enable_raw_embedding_streaming", "is_qr_tbe"),
-    "preallocated_host_buffers",
-)
-
-
-def _check_others(others: dict[str, Any], state_dtypes: dict[str, SparseType] | None) -> None:
-    for name in others.keys() - {*_WITHOUT_EFFECT, *_UNSUPPORTED}:
-        raise TypeError(f"SplitTableBatchedEmbeddingBagsCodegen takes no argument {name!r}; remove it")
-    refuse_options(**{name: others.get(name) for name in _UNSUPPORTED})
-    if any(precision != SparseType.FP32 for precision in (state_dtypes or {}).values()):
-        refuse(f"optimizer_state_dtypes={state_dtypes!r}", "keep the state in FP32")
-
-
-class _ClampGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, limit: float) -> Tensor:
-        ctx.limit = limit
-        return output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad.clamp(-ctx.limit, ctx.limit), None
-
-
-def _scatter(flat: Tensor, dims: list[int], sizes: BatchSizes, output: Tensor, starts: Tensor) -> Tensor:
+def _scatter(blocks: Tensor, dims: list[int], sizes: BatchSizes, output: Tensor, starts: Tensor) -> Tensor:
     """Writes the blocks of a variable-batch result into the caller's buffer, from `starts[rank][feature]` on."""
     counts = [own[rank] * dim for rank in range(len(sizes[0])) for own, dim in zip(sizes, dims, strict=True)]
-    if output.dtype != flat.dtype or starts.numel() != len(counts) or output.numel() < flat.numel():
+    if output.dtype != blocks.dtype or starts.numel() != len(counts) or output.numel() < blocks.numel():
         raise ValueError(
             f"vbe_output has {output.numel()} of {output.dtype} and vbe_output_offsets has {starts.numel()} entries; "
-            f"give at least {flat.numel()} of {flat.dtype}, and an offset for each of {len(counts)} ranks x features"
+            f"give at least {blocks.numel()} of {blocks.dtype}, and an offset for {len(counts)} ranks x features"
         )
-    block, within = spread(upload(counts, flat.device), flat.shape[0])
-    places = starts.to(flat.device).flatten()[block] + within
+    block, within = spread(upload(counts, blocks.device), blocks.shape[0])
+    places = starts.to(blocks.device).flatten()[block] + within
     places = checked(places, output.numel(), "the places that vbe_output_offsets gives", "the size of vbe_output")
-    return (output if output.dim() == 1 else output.view(-1)).index_copy_(0, places, flat)
+    return (output if output.dim() == 1 else output.view(-1)).index_copy_(0, places, blocks)

@@ -189,16 +189,16 @@ def test_a_bad_id_warns_trains_nothing_and_is_left_as_it_was(device):
 
 
 def test_switches(monkeypatch):
-    assert build()._native._layout.kernel == "auto"
-    assert build(use_experimental_tbe=True)._native._layout.kernel == "v2"
+    assert build()._placement.parts[0].native._layout.kernel == "auto"
+    assert build(use_experimental_tbe=True)._placement.parts[0].native._layout.kernel == "v2"
     for name in "FBGEMM_TBE_V2", "FBGEMM_EXPERIMENTAL_TBE":
         with monkeypatch.context() as patch:
             patch.setenv(name, "1")
-            assert build()._native._layout.kernel == "v2"
+            assert build()._placement.parts[0].native._layout.kernel == "v2"
             patch.setenv(name, "0")
-            assert build(use_experimental_tbe=True)._native._layout.kernel == "v2"
+            assert build(use_experimental_tbe=True)._placement.parts[0].native._layout.kernel == "v2"
     monkeypatch.setenv("FBGEMM_TBE_BOUNDS_CHECK_MODE", "4")
-    assert build()._native._layout.bounds == "ignore"
+    assert build()._placement.parts[0].native._layout.bounds == "ignore"
     monkeypatch.setenv("FBGEMM_EXPERIMENTAL_TBE", "yes")
     with pytest.raises(ValueError, match="FBGEMM_EXPERIMENTAL_TBE is 'yes'"):
         build()
@@ -317,7 +317,7 @@ def test_old_views_of_state_are_live_without_a_flush(backend, optimizer):
 def test_enforce_hbm_keeps_managed_tables_on_the_device(device):
     first, second = build(device), build(device, [Location.MANAGED_CACHING] * 2, enforce_hbm=True)
     second.load_state_dict(first.state_dict())
-    assert not second._native._on_host and second.weights_uvm.numel()
+    assert not second._placement.has_host_part and second.weights_uvm.numel()
     assert_equal(first, second)
 
 

@@ -22,6 +22,15 @@ _COLUMNS = {
     "timestamp": ("timestamp", "time", "date"),
 }
 _EXPECTED = "each line needs a user, an item, a rating and a timestamp, as in MovieLens's u.data or ratings.csv"
+# What pandas, R, databases and spreadsheets write in place of a value.
+_ERRORS = r"#[^\W\d][\w/]*[!?]|#DIV/0!|#N/A( N/A)?|#(NA|NV|N/D|N/B|N/V|GETTING_DATA)|#{3,}"
+_MISSING = re.compile(
+    rf"{_ERRORS}|Err:\d+|[-+]?(nan(\(ind\))?|inf(inity)?|1\.#\w+)|n[/.]?a\.?|nat|null|nil|none|undefined|missing|unknown"
+    r"|<(na|null|nil)>|\(null\)|\[null\]|\(blank\)|\\N|[-\u2013\u2014?.]+",
+    re.IGNORECASE,
+)
+_COMMENT = re.compile(rf"(?!({_ERRORS})(\s*([\t,;|]|::)| +[^\s#]+ +\d))#", re.IGNORECASE)
+"""A line that starts with `#`, unless that is a spreadsheet's error in the first field."""
 _PREAMBLE = 20  # Lines that may come before the header.
 
 
@@ -45,8 +54,10 @@ def read(path: Path) -> Ratings:
     ids, values = array("q"), array("d")
     for number, (user, item, rating, time) in _records(path):
         try:
-            if not user or not item:
-                raise ValueError(f"the {'item' if user else 'user'} is empty")
+            if user not in users:
+                _check_id("user", user)
+            if item not in items:
+                _check_id("item", item)
             values.extend((_rating(rating), _seconds(time)))
         except ValueError as error:
             raise RatingsError(f"{path}, line {number}: {error}; correct or remove the line") from None
@@ -56,6 +67,13 @@ def read(path: Path) -> Ratings:
     user_ids, item_ids = torch.frombuffer(ids, dtype=torch.int64).view(-1, 2).T
     ratings, times = torch.frombuffer(values, dtype=torch.float64).view(-1, 2).T
     return Ratings(user_ids, item_ids, (ratings >= 4).float(), times)
+
+
+def _check_id(column: str, text: str) -> None:
+    if not text:
+        raise ValueError(f"the {column} is empty")
+    if _MISSING.fullmatch(text):
+        raise ValueError(f"the {column} {text!r} stands for a missing value or a spreadsheet's error")
 
 
 def _rating(text: str) -> float:
@@ -86,7 +104,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
         with path.open(encoding=encoding, errors="backslashreplace") as file:
             for number, line in enumerate(file, 1):
-                if line.strip(' \t\n,;|"\x1a\xa0') and not line.startswith("#"):
+                if line.strip(' \t\n,;|"\x1a\xa0') and not _COMMENT.match(line):
                     yield number, line.rstrip("\n")
     except OSError as error:
         raise RatingsError(f"{path} cannot be read ({error.strerror}); pass a ratings file such as u.data") from None

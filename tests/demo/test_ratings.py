@@ -52,3 +52,22 @@ def test_errors_name_the_line_and_cause(tmp_path, content, message):
     (tmp_path / "file").write_text(content)
     with pytest.raises(ratings.RatingsError, match=message):
         ratings.read(tmp_path / "file")
+
+
+@pytest.mark.parametrize("separator", [",", "\t", "::", " "])
+@pytest.mark.parametrize(
+    "mark", ["NaN", "-nan", "#N/A", "#REF!", "#DIV/0!", "#NAME?", "NULL", "None", "<NA>", r"\N", "?"]
+)
+def test_a_missing_value_is_no_id(tmp_path, separator, mark):
+    for column, fields in ("user", [mark, "2", "3", "7"]), ("item", ["1", mark, "3", "7"]):
+        line = separator.join(fields) + "\n"
+        for number, content in (1, line + text(separator)), (4, text(separator) + line):
+            (tmp_path / "file").write_text(content)
+            with pytest.raises(ratings.RatingsError) as caught:
+                ratings.read(tmp_path / "file")
+            assert f"line {number}: the {column} {mark!r} stands for a missing value" in str(caught.value)
+
+
+def test_names_and_comments_are_not_taken_for_missing_values(tmp_path):
+    (tmp_path / "file").write_text("#### Ratings ####\n# user,item\n#1,2,3,4\n####\nnancy,Nullarbor,4,7\nA1,#5,2,8\n")
+    assert ratings.read(tmp_path / "file").users.tolist() == [0, 1]

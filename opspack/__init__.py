@@ -39,6 +39,7 @@ from opspack.quantized import (
     RowTracker,
     emb_inplace_update,
 )
+from opspack.runtime.compile_caches import tag_with_sources as _tag_with_sources
 from opspack.runtime.faults import check
 from opspack.sparse import (
     batch_index_select_dim0,
@@ -68,6 +69,8 @@ from opspack.transfer import (
 )
 
 __version__ = "0.1.0"
+
+_tag_with_sources()
 
 __all__ = [
     "FloatToFused8BitRowwiseQuantized",

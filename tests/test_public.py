@@ -184,5 +184,6 @@ opspack::tbe_norm(Tensor[] gradient, str spec, float order) -> Tensor
 opspack::tbe_sort(Tensor indices, Tensor offsets, Tensor? per_sample_weights, str spec) -> (Tensor, Tensor, Tensor)
 opspack::tbe_table_grad(Tensor output_grad, Tensor indices, Tensor offsets, Tensor? per_sample_weights, Tensor? token, str spec, ScalarType dtype) -> Tensor
 opspack::tbe_update_(Tensor(a0!) weight, Tensor(a1!)[] state, Tensor[] gradient, Tensor settings, str spec, str rule, bool stochastic) -> ()
-opspack::tbe_weights_grad(Tensor output_grad, Tensor weight, Tensor indices, Tensor offsets, str spec) -> Tensor""",
+opspack::tbe_weights_grad(Tensor output_grad, Tensor weight, Tensor indices, Tensor offsets, str spec) -> Tensor
+opspack::traced_call(Tensor[] tensors, str call) -> Tensor[]""",
     )

@@ -8,6 +8,7 @@ from opspack.jagged.kernels import maps, rows, scan
 from opspack.jagged.kernels.offsets import ENDLESS, Offsets
 from opspack.jagged.operators import operator
 from opspack.meta import jagged as meta
+from opspack.runtime.tracing import traceable
 
 
 @operator("cumsum", meta.cumsum)
@@ -38,21 +39,25 @@ def covered_rows(offsets: Tensor, name: str, limit: int = ENDLESS) -> int:
     return last_offset(checked_offsets(offsets, limit, name, problems.VALUES))
 
 
+@traceable
 def asynchronous_complete_cumsum(t_in: Tensor) -> Tensor:
     """The n + 1 offsets of n lengths, from 0 and in the same dtype. A 2-D input is summed along each row."""
     return cumsum(t_in, "complete")
 
 
+@traceable
 def asynchronous_inclusive_cumsum(t_in: Tensor) -> Tensor:
     """Each entry plus all those before it, over the flattened input, in the same shape and dtype."""
     return cumsum(t_in, "inclusive")
 
 
+@traceable
 def asynchronous_exclusive_cumsum(t_in: Tensor) -> Tensor:
     """The sum of the entries before each one, over the flattened input, in the same shape and dtype."""
     return cumsum(t_in, "exclusive")
 
 
+@traceable
 def offsets_range(offsets: Tensor, range_size: int) -> Tensor:
     """The position of each of `range_size` rows in its segment. `offsets` holds only the segments' starts."""
     return _offsets_range(offsets, range_size)

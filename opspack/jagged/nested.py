@@ -3,20 +3,39 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from opspack.jagged.arguments import as_size
 from opspack.meta import jagged as meta
+from opspack.runtime.tracing import fx_leaf
 
 
+def _refuse_jit(name: str) -> None:
+    if torch.jit.is_tracing():
+        raise NotImplementedError(f"torch.jit.trace cannot record {name}; use torch.compile or torch.export")
+
+
+@fx_leaf
 def jagged_to_nested(values: Tensor, offsets: Tensor, max_length: int | None = None) -> Tensor:
-    """A `[B, j, *trailing]` nested view of `values`. Passing `max_length` saves torch a sync where it needs that."""
+    """A `[B, j, *trailing]` nested view of `values`, which pads to `max_length`, or else to its longest segment.
+
+    Without `max_length`, the call waits for the device.
+    """
+    _refuse_jit("jagged_to_nested")
     meta.check_values("values", values)
     meta.check_offsets("offsets", offsets, values)
-    return torch.nested.nested_tensor_from_jagged(values, offsets, max_seqlen=max_length)
+    if max_length is None and not offsets.is_meta:  # Left to itself, torch would pad to the total.
+        if not torch.compiler.is_compiling() and offsets.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("max_length is None, but a CUDA graph cannot wait for the longest segment; pass a bound")
+        max_length = as_size(F.pad(offsets.diff(), (1, 0)).max())
+    return torch.nested.nested_tensor_from_jagged(values, offsets, max_seqlen=as_size(max_length))
 
 
+@fx_leaf
 def nested_to_jagged(nested: Tensor) -> tuple[Tensor, Tensor]:
     """The values, as a view, and the offsets of a nested tensor."""
+    _refuse_jit("nested_to_jagged")
     if not nested.is_nested or nested.layout != torch.jagged:
         raise TypeError(f"nested has the layout {nested.layout}; pass a nested tensor made with layout=torch.jagged")
     parts: Any = nested

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opspack.runtime.eager import refuse_tangents, unobserved
+from opspack.runtime.tracing import refuse_batched_grads
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,6 +37,7 @@ class Operator(Generic[P, R]):
             return output
 
         def flat_backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+            refuse_batched_grads(grads)
             return tuple(None if isinstance(grad, list) else grad for grad in backward(ctx, *grads))
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(flat_backward)}

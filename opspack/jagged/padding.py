@@ -23,6 +23,7 @@ from opspack.jagged.kernels.offsets import Offsets
 from opspack.jagged.kernels.rows import Operands, combine, move, write_sources
 from opspack.jagged.operators import operator
 from opspack.meta import jagged as meta
+from opspack.runtime.tracing import traceable
 
 Levels = Tensor | Sequence[Tensor]
 
@@ -167,6 +168,7 @@ def _rows(values: Tensor) -> int:
     return values.shape[0] if values.dim() else 0
 
 
+@traceable
 def jagged_to_padded_dense(
     values: Tensor, offsets: Levels, max_lengths: int | Sequence[int], padding_value: Number = 0
 ) -> Tensor:
@@ -175,16 +177,19 @@ def jagged_to_padded_dense(
     return _pad(values, _listed(offsets, values), lengths, as_padding(padding_value, values.dtype), None, None)
 
 
+@traceable
 def jagged_1d_to_dense(values: Tensor, offsets: Tensor, max_sequence_length: int, padding_value: Number = 0) -> Tensor:
     """`jagged_to_padded_dense` of `[total]`, with one level."""
     return jagged_to_padded_dense(values, offsets, [max_sequence_length], padding_value)
 
 
+@traceable
 def jagged_2d_to_dense(values: Tensor, offsets: Tensor, max_sequence_length: int) -> Tensor:
     """`jagged_to_padded_dense` of `[total, D]`, with one level and a padding of 0."""
     return jagged_to_padded_dense(values, offsets, [max_sequence_length])
 
 
+@traceable
 def dense_to_jagged(dense: Tensor, x_offsets: Levels, total_L: int | None = None) -> Tensor:
     """`[B, *max_lengths, *trailing]` to `[total_L, *trailing]`. Rows that `dense` does not hold are 0.
 
@@ -196,6 +201,7 @@ def dense_to_jagged(dense: Tensor, x_offsets: Levels, total_L: int | None = None
     return _unpad(dense, offsets, as_size(total_L), None, None, None)
 
 
+@traceable
 def jagged_dense_elementwise_add(x_values: Tensor, x_offsets: Levels, y: Tensor) -> Tensor:
     """x, padded with 0 to the shape of `y`, plus `y`."""
     x_values, y = promoted(x_values, y)
@@ -213,6 +219,7 @@ def _unpad_for(values: Tensor, offsets: list[Tensor], dense: Tensor) -> Tensor:
     return _unpad(dense, offsets, values.shape[0], None, None, None)
 
 
+@traceable
 def jagged_dense_elementwise_add_jagged_output(x_values: Tensor, x_offsets: Levels, y: Tensor) -> Tensor:
     """The values of x + y. Rows that `y` does not hold keep x."""
     x_values, y = promoted(x_values, y)
@@ -222,6 +229,7 @@ def jagged_dense_elementwise_add_jagged_output(x_values: Tensor, x_offsets: Leve
     return _unpad(y, offsets, _rows(x_values), None, None, x_values)
 
 
+@traceable
 def jagged_dense_dense_elementwise_add_jagged_output(
     x_values: Tensor, x_offsets: Levels, y_0: Tensor, y_1: Tensor
 ) -> Tensor:
@@ -233,6 +241,7 @@ def jagged_dense_dense_elementwise_add_jagged_output(
     return _unpad(y_0, offsets, _rows(x_values), y_1, None, x_values)
 
 
+@traceable
 def jagged_dense_elementwise_mul(x_values: Tensor, x_offsets: Levels, y: Tensor) -> Tensor:
     """The values of x * y. Rows that `y` does not hold are 0."""
     x_values, y = promoted(x_values, y)

@@ -12,6 +12,7 @@ from opspack.jagged.kernels import matmul
 from opspack.jagged.kernels.offsets import Offsets
 from opspack.jagged.operators import Operator
 from opspack.meta import jagged as meta
+from opspack.runtime.tracing import traceable
 
 
 def _multiply_dense(x: Tensor, offsets: Tensor, y: Tensor, max_length: int) -> Tensor:
@@ -64,12 +65,14 @@ _dense_bmm.register_autograd(_dense_grads, setup_context=_save)
 _jagged_bmm.register_autograd(_jagged_grads, setup_context=_save)
 
 
+@traceable
 def jagged_dense_bmm(x_values: Tensor, x_offsets: Tensor, y: Tensor, max_L: int | None = None) -> Tensor:
     """Each segment of x, `[total, K]`, times its matrix in `y`, `[B, K, N]`. Rows past a segment's `max_L` are 0."""
     x_values, y = autocast(x_values, y)
     return _dense_bmm(x_values, x_offsets, y, length_limit(max_L))
 
 
+@traceable
 def jagged_jagged_bmm(x_values: Tensor, y_values: Tensor, x_offsets: Tensor, max_L: int | None = None) -> Tensor:
     """`x.T @ y` over the first `max_L` rows of each segment: `[total, M]` and `[total, N]` to `[B, M, N]`."""
     x_values, y_values = autocast(x_values, y_values)

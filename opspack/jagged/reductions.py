@@ -10,6 +10,7 @@ from opspack.jagged.kernels.offsets import ENDLESS, Offsets
 from opspack.jagged.kernels.segments import Task, run
 from opspack.jagged.operators import operator
 from opspack.meta import jagged as meta
+from opspack.runtime.tracing import traceable
 
 # The first three ops are the sides of one trilinear form, so each one's gradients are the other two.
 
@@ -168,6 +169,7 @@ _max_backward.register_autograd(_max_backward_grads, setup_context=_save_max_bac
 _softmax_backward.register_autograd(_softmax_backward_grads, setup_context=_save_softmax_backward)
 
 
+@traceable
 def jagged_reduce(values: Tensor, offsets: Tensor, reduce: str = "sum") -> Tensor:
     """The "sum", "mean" or "max" of each segment's rows: `[total, *trailing]` to `[B, *trailing]`.
 
@@ -180,11 +182,13 @@ def jagged_reduce(values: Tensor, offsets: Tensor, reduce: str = "sum") -> Tenso
     return _sum(values, offsets, None, 1, reduce == "mean")
 
 
+@traceable
 def jagged_softmax(values: Tensor, x_offsets: Tensor, max_L: int | None = None) -> Tensor:
     """The softmax of each column over the first `max_L` rows of each segment. Other rows are 0."""
     return _softmax(values, x_offsets, length_limit(max_L))
 
 
+@traceable
 def batched_dense_vec_jagged_2d_mul(v: Tensor, a_values: Tensor, a_offsets: Tensor) -> Tensor:
     """For each segment and head, the sum of the first L rows weighted by `v`.
 

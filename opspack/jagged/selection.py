@@ -13,6 +13,7 @@ from opspack.jagged.kernels.offsets import ENDLESS, Offsets
 from opspack.jagged.kernels.rows import Operands, move, unpick, write_sources
 from opspack.jagged.operators import operator
 from opspack.meta import jagged as meta
+from opspack.runtime.tracing import traceable
 
 
 @operator("jagged_plan_selection", meta.plan_selection)
@@ -151,6 +152,7 @@ _concat.register_autograd(_concat_backward, setup_context=_save_concat)
 _split.register_autograd(_split_backward, setup_context=_save_split)
 
 
+@traceable
 def jagged_index_select(
     values: Tensor, lengths: Tensor, indices: Tensor, num_dense_output_rows: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -163,6 +165,7 @@ def jagged_index_select(
     return copy_segments(values, source, target, rows, indices, None, False, "num_dense_output_rows"), selected
 
 
+@traceable
 def jagged_slice(
     x_values: Tensor, x_lengths: Tensor, start: Tensor, slice_length: int, total_L: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -176,6 +179,7 @@ def jagged_slice(
     return copy_segments(x_values, source, target, rows, None, start, False, "total_L"), selected
 
 
+@traceable
 def masked_select_jagged_1d(
     values: Tensor, lengths: Tensor, mask: Tensor, check_length: bool = True, total_L: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -189,12 +193,14 @@ def masked_select_jagged_1d(
     return _compress(values, words, last_offset(words[0]) if total_L is None else as_size(total_L), False), kept
 
 
+@traceable
 def jagged_concat(a_values: Tensor, a_offsets: Tensor, b_values: Tensor, b_offsets: Tensor) -> Tensor:
     """Each segment of a, followed by the same segment of b. The result's offsets are `a_offsets + b_offsets`."""
     a_values, b_values = promoted(a_values, b_values)
     return _concat(a_values, a_offsets, b_values, b_offsets)
 
 
+@traceable
 def jagged_split(
     values: Tensor, a_offsets: Tensor, b_offsets: Tensor, a_total: int | None = None
 ) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from opspack.runtime import cpu, cuda
 from opspack.runtime.dispatch import Backends
 from opspack.runtime.eager import unobserved
 from opspack.runtime.sources import Define
+from opspack.runtime.tracing import fx_leaf
 
 _THREADS = 256
 _PIECE_ELEMENTS = 1 << 22
@@ -176,11 +177,13 @@ def pieces(rows: int, dim: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
+@fx_leaf
 def FloatToFused8BitRowwiseQuantized(input: Tensor) -> Tensor:
     """Quantizes `[..., D]` floats to `[..., D + 8]` bytes: D codes, then an fp32 scale and an fp32 bias."""
     return _quantize(input, 8, "fp32", True)
 
 
+@fx_leaf
 def Fused8BitRowwiseQuantizedToFloatOrHalf(
     input: Tensor,
     output_dtype: torch.dtype | int = 0,
@@ -199,6 +202,7 @@ def Fused8BitRowwiseQuantizedToFloatOrHalf(
     return _dequantize(input, 8, header, scale_bias_last, None, output_dtype)
 
 
+@fx_leaf
 def FloatToFusedNBitRowwiseQuantizedSBHalf(input: Tensor, bit_rate: int, scale_bias_last: bool = True) -> Tensor:
     """Quantizes `[..., D]` floats to D codes of 2, 4 or 8 bits, lowest bits first, an fp16 scale and an fp16 bias.
 
@@ -207,6 +211,7 @@ def FloatToFusedNBitRowwiseQuantizedSBHalf(input: Tensor, bit_rate: int, scale_b
     return _quantize(input, bit_rate, "fp16", scale_bias_last)
 
 
+@fx_leaf
 def FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf(
     input: Tensor, bit_rate: int, output_dtype: torch.dtype | int = 0, scale_bias_last: bool = True
 ) -> Tensor:

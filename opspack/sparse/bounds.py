@@ -7,6 +7,7 @@ from opspack.jagged.arguments import packed
 from opspack.jagged.cumsum import checked_offsets
 from opspack.jagged.operators import operator
 from opspack.meta import sparse as meta
+from opspack.runtime.tracing import in_place
 from opspack.sparse import problems
 from opspack.sparse.kernels.batches import Batch, check_batch
 from opspack.sparse.kernels.indices import Check, check_indices
@@ -60,6 +61,7 @@ def _bounds_check(
 _bounds_check.register_fake(meta.bounds_check)
 
 
+@in_place
 def bounds_check_indices(
     rows_per_table: Tensor,
     indices: Tensor,
@@ -75,6 +77,6 @@ def bounds_check_indices(
     made to rise from 0 or more to `len(indices)`. Mode 1 also warns, and sets `warning[0]` to the number of repairs.
     Mode 3 does nothing. `B_offsets` gives each feature's first bag, and their end, if their batch sizes differ.
     """
-    if weights is not None and weights.numel():
+    if weights is not None and not torch.jit.is_tracing() and weights.numel():  # There, sizes are tensors.
         meta.check_weights(weights, indices)
     _bounds_check(rows_per_table, indices, offsets, int(bounds_check_mode), warning, B_offsets)

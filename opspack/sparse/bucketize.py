@@ -10,6 +10,7 @@ from opspack.jagged.arguments import packed
 from opspack.jagged.operators import operator
 from opspack.meta import jagged as jagged_meta
 from opspack.meta import sparse as meta
+from opspack.runtime.tracing import traceable
 from opspack.sparse.kernels import buckets
 
 Bucketized = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -83,6 +84,7 @@ def bucketize(
     return (lengths, ids, *optional), ranks
 
 
+@traceable
 def block_bucketize_sparse_features(
     lengths: Tensor,
     indices: Tensor,

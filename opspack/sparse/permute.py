@@ -12,6 +12,7 @@ from opspack.jagged.problems import VALUES
 from opspack.jagged.selection import copy_segments
 from opspack.meta import jagged as jagged_meta
 from opspack.meta import sparse as meta
+from opspack.runtime.tracing import traceable
 from opspack.sparse import problems
 from opspack.sparse.bounds import checked
 from opspack.sparse.kernels import indices as index_kernels
@@ -60,6 +61,7 @@ def _permute(permute: Tensor, lengths: Tensor, values: Tensor, weights: Tensor |
     return permuted, *_copy(values, weights, source, target, permute, total, "permuted_lengths_sum")
 
 
+@traceable
 def permute_1D_sparse_data(
     permute: Tensor,
     lengths: Tensor,
@@ -75,6 +77,7 @@ def permute_1D_sparse_data(
     return _permute(permute, lengths, values, weights, permuted_lengths_sum)
 
 
+@traceable
 def permute_2D_sparse_data(
     permute: Tensor,
     lengths: Tensor,
@@ -87,6 +90,7 @@ def permute_2D_sparse_data(
     return _permute(permute, lengths, values, weights, permuted_lengths_sum)
 
 
+@traceable
 def permute_2D_sparse_data_input1D(
     permute: Tensor,
     lengths: Tensor,
@@ -119,6 +123,7 @@ def _is_empty_batch(lengths: Tensor, batch: int, name: str) -> bool:
     return empty
 
 
+@traceable
 def keyed_jagged_index_select_dim1(
     values: Tensor,
     lengths: Tensor,
@@ -148,11 +153,13 @@ def keyed_jagged_index_select_dim1(
     return [values, selected] if weights is None else [values, selected, weights]
 
 
+@traceable
 def invert_permute(permute: Tensor) -> Tensor:
     """The permutation that undoes `permute`: `out[permute[i]] = i`."""
     return _invert(permute)
 
 
+@traceable
 def expand_into_jagged_permute(
     permute: Tensor, input_offset: Tensor, output_offset: Tensor, output_size: int
 ) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opspack.meta import sparse as meta
 from opspack.runtime.eager import refuse_tangents, unobserved
+from opspack.runtime.tracing import refuse_batched_grads, traceable
 from opspack.sparse.kernels.columns import gather_columns, gathers
 from opspack.sparse.plan import spell
 
@@ -47,6 +48,7 @@ class _Regroup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_batched_grads(grads)
         return None, None, *regroup(grads, ctx.plan, not ctx.transposed)
 
 
@@ -77,6 +79,7 @@ def locate_keys(
     return [[homes[key] for key in group] for group in groups]
 
 
+@traceable
 def regroup_keyed_tensor(
     pooled_embs: Sequence[Tensor],
     keys: Sequence[Sequence[str]],
@@ -100,6 +103,7 @@ def permutation_plan(offsets: Sequence[int], permute: Sequence[int]) -> str:
     return spell([offsets[-1]], [[(0, offsets[pick], offsets[pick + 1] - offsets[pick]) for pick in permute]])
 
 
+@traceable
 def permute_pooled_embs(
     pooled_embs: Tensor, offset_dim_list: Sequence[int] | Tensor, permute_list: Sequence[int] | Tensor
 ) -> Tensor:

@@ -10,6 +10,7 @@ from opspack.jagged.operators import operator
 from opspack.jagged.reductions import jagged_reduce
 from opspack.meta import jagged as jagged_meta
 from opspack.meta import sparse as meta
+from opspack.runtime.tracing import traceable
 from opspack.sparse.kernels.batches import feature_of_ids
 from opspack.sparse.kernels.segments import sum_segments
 
@@ -24,6 +25,7 @@ def _sum_integers(values: Tensor, csr_seg: Tensor, batch_size: int) -> Tensor:
     return out
 
 
+@traceable
 def segment_sum_csr(batch_size: int, csr_seg: Tensor, values: Tensor) -> Tensor:
     """The sums of `values[csr_seg[i] * batch_size : csr_seg[i + 1] * batch_size]`, in the dtype of `values`."""
     values = values if values.dim() == 1 else values.reshape(-1)
@@ -64,6 +66,7 @@ def _unique(table_offsets: Tensor, offsets: Tensor, indices: Tensor) -> tuple[Te
     return lengths, new_offsets, ids[firsts], reverse
 
 
+@traceable
 def jagged_unique_indices(
     hash_size_cumsum: Tensor, hash_size_offsets: Tensor, offsets: Tensor, indices: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

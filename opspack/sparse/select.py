@@ -12,6 +12,7 @@ from torch import Tensor
 from opspack.jagged.cumsum import asynchronous_complete_cumsum
 from opspack.meta import jagged as jagged_meta
 from opspack.meta import sparse as meta
+from opspack.runtime.tracing import traceable
 from opspack.sparse.bounds import checked
 from opspack.sparse.gather import gather
 
@@ -20,6 +21,7 @@ def _no_rows(name: str, count: int) -> str:
     return f"{name} has no rows, but {count} are to be selected from it; give it rows, or select none"
 
 
+@traceable
 def group_index_select_dim0(input_group: Sequence[Tensor], indices_group: Sequence[Tensor]) -> list[Tensor]:
     """`input_group[i][indices_group[i]]` for each i."""
     if len(input_group) != len(indices_group):
@@ -48,6 +50,7 @@ def spread(counts: Tensor, total: int) -> tuple[Tensor, Tensor]:
     return run, torch.arange(total, device=counts.device) - (counts.cumsum(0) - counts)[run]
 
 
+@traceable
 def batch_index_select_dim0(
     inputs: Tensor,
     indices: Tensor,

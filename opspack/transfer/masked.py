@@ -7,6 +7,7 @@ from torch import Tensor
 
 from opspack.meta import transfer as meta
 from opspack.runtime.eager import refuse_tangents
+from opspack.runtime.tracing import fx_leaf, in_place
 from opspack.transfer import rows
 
 
@@ -122,6 +123,7 @@ def _sms(use_pipeline: bool, preferred_sms: int) -> int:
     return preferred_sms
 
 
+@in_place
 def masked_index_put_(
     dst: Tensor,
     indices: Tensor,
@@ -149,6 +151,7 @@ def masked_index_put_(
     return dst
 
 
+@in_place
 def masked_index_select_(
     dst: Tensor,
     indices: Tensor,
@@ -166,12 +169,14 @@ def masked_index_select_(
     return dst
 
 
+@fx_leaf
 def masked_index_put(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None = None) -> Tensor:
     """`masked_index_put_` on a copy of `dst`, differentiable in `dst` and `values`. The last duplicate always wins."""
     refuse_tangents(dst, values)
     return _put(dst, indices, values, count)
 
 
+@fx_leaf
 def masked_index_select(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None = None) -> Tensor:
     """`masked_index_select_` on a copy of `dst`, differentiable in `dst` and `values`."""
     refuse_tangents(dst, values)

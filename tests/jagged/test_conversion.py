@@ -141,6 +141,30 @@ def test_nested_views_share_memory_and_gradients(device):
     torch.testing.assert_close(values.grad, values.cos())
 
 
+@pytest.mark.parametrize("backend_name", [None, "aot_eager", "inductor"])
+def test_a_nested_view_pads_to_its_longest_segment(device, backend_name):
+    def padded(values, offsets):
+        return jagged.jagged_to_nested(values, offsets).to_padded_tensor(0.0)
+
+    function = torch.compile(padded, backend=backend_name, fullgraph=True) if backend_name else padded
+    for batch in Batch((3, 0, 7, 2)), Batch((4, 4, 1, 3)):
+        arguments = moved([batch.values(), batch.offsets()], device)
+        compare(function, lambda values, offsets, b=batch: plain.pad(values, [offsets], [max(b.lengths)], 0), arguments)
+
+
+@pytest.mark.gpu
+def test_a_captured_nested_view_needs_its_bound():
+    values, offsets = torch.ones(3, 2, device="cuda"), torch.tensor([0, 1, 3], device="cuda")
+    jagged.jagged_to_nested(values, offsets, 2)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with pytest.raises(RuntimeError, match="max_length is None"):
+            jagged.jagged_to_nested(values, offsets)
+        doubled = (jagged.jagged_to_nested(values, offsets, 2) * 2).values()
+    graph.replay()
+    assert torch.equal(doubled, values * 2)
+
+
 def test_nested_tensors_that_have_no_jagged_view():
     with pytest.raises(TypeError, match=r"layout=torch\.jagged"):
         jagged.nested_to_jagged(torch.ones(3))

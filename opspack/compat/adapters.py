@@ -64,8 +64,8 @@ def jagged_to_padded_dense(values: Tensor, offsets: list[Tensor], max_lengths: l
 
 def dense_to_jagged(dense: Tensor, offsets: list[Tensor], total: int | None) -> tuple[Tensor, list[Tensor]]:
     values = jagged.dense_to_jagged(dense, offsets, total)
-    # The view gives backward an unknown total from forward. Outside Dynamo, torch 2.11 cannot take it from a gradient.
-    return values if isinstance(values.shape[0], int) else values.view(values.shape), offsets
+    # The views give backward an unknown total from forward. Outside Dynamo, torch 2.11 cannot take it from a gradient.
+    return values if isinstance(values.shape[0], int) else values[None].view(values.shape), offsets
 
 
 def keyed_jagged_index_select_dim1(values: Tensor, lengths: Tensor, *args: Any) -> Any:

@@ -166,6 +166,12 @@ def test_opcheck_and_the_tag_of_ops_that_wait(name):
     assert set(torch.library.opcheck(op, given).values()) == {"SUCCESS"}
 
 
+@pytest.mark.parametrize(("shape", "levels"), [((2, 3), 1), ((2, 3, 4, 5), 1), ((2, 3, 4, 5), 2)])
+def test_opcheck_of_dense_to_jagged_with_no_total(shape, levels):
+    given = torch.randn(shape, requires_grad=True), [t([0, 1, 3]), t([0, 2, 2, 6])][:levels]
+    assert set(torch.library.opcheck(fbgemm.dense_to_jagged.default, given).values()) == {"SUCCESS"}
+
+
 @pytest.mark.parametrize("width", [5, 8])
 def test_8_bit_rows_are_padded_only_on_a_gpu(device, width):
     rows, padded = wave(2, 3, width).to(device), width if device == "cpu" else 8

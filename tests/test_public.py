@@ -70,6 +70,7 @@ TableBatchedEmbedding.flush()
 TableBatchedEmbedding.forward(indices, offsets, per_sample_weights=None, batch_size_per_feature_per_rank=None)
 TableBatchedEmbedding.from_embedding_bags(bags, **options)
 TableBatchedEmbedding.prefetch(indices, offsets)
+TableBatchedEmbedding.register_parameter(name, param)
 TableBatchedEmbedding.reset_parameters()
 TableBatchedEmbedding.table(name)
 TableBatchedEmbedding.tables

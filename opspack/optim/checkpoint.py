@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from opspack.optim.group import check_options
 from opspack.optim.state import LiveState, State
+from opspack.runtime.state_dicts import apart, dtype_problem, memory_problem, separate
 from opspack.tbe.checkpoint import shape_problem, version_problem
 
 FORMAT_VERSION = 1
@@ -15,13 +16,15 @@ FORMAT_VERSION = 1
 
 
 def save(optimizer: Optimizer, states: dict[Tensor, State]) -> dict[str, Any]:
+    views = {}
     for parameter, state in states.items():
         state.release()
-        optimizer.state[parameter] = state.views()
+        views[parameter] = state.views()
     try:
+        optimizer.state.update({p: {name: separate(view) for name, view in own.items()} for p, own in views.items()})
         return Optimizer.state_dict(optimizer)
     finally:
-        optimizer.state.update({parameter: LiveState(optimizer.state[parameter]) for parameter in states})
+        optimizer.state.update({parameter: LiveState(own) for parameter, own in views.items()})
 
 
 def load(optimizer: Optimizer, states: dict[Tensor, State], state_dict: dict[str, Any]) -> None:
@@ -56,10 +59,10 @@ def load(optimizer: Optimizer, states: dict[Tensor, State], state_dict: dict[str
     for state in states.values():
         state.release()
     with torch.no_grad():
-        for view, value in copies:
-            view.copy_(value)
-        for group, saved_group in zip(optimizer.param_groups, saved_groups, strict=True):
-            _load_options(group, saved_group)
+        for view, value in apart(copies):
+            with torch.inference_mode(view.is_inference()):
+                view.copy_(value)
+        _load_options(optimizer.param_groups, saved_groups)
     for post_hook in optimizer._optimizer_load_state_dict_post_hooks.values():
         post_hook(optimizer)
 
@@ -72,16 +75,35 @@ def _pair_up(state: State, key: Any, saved: dict[str, Any]) -> list[tuple[Tensor
             f"{sorted(saved.keys() - views.keys())} to spare; load what {state.rule} saved for the same tables"
         )
     for name, view in views.items():
-        if problem := shape_problem(f"state_dict['state'][{key!r}][{name!r}]", saved[name], view.shape):
+        path, value = f"state_dict['state'][{key!r}][{name!r}]", saved[name]
+        problem = shape_problem(path, value, view.shape) or memory_problem(path, value, view)
+        if problem := problem or (
+            _step_problem(path, value) if name == "step" else dtype_problem(path, value, view.dtype)
+        ):
             raise ValueError(problem)
     return [(view, saved[name]) for name, view in views.items()]
 
 
-def _load_options(group: dict[str, Any], saved: dict[str, Any]) -> None:
-    for name, value in saved.items():
-        if name == "params":
-            continue
-        if isinstance(group.get(name), Tensor):
-            group[name].fill_(float(value))
-        else:
-            group[name] = value.clone() if isinstance(value, Tensor) else value
+def _step_problem(path: str, value: Tensor) -> str | None:
+    step = 0 if value.is_meta else value.item()
+    if isinstance(step, int | float) and 0 <= step < 2**63 and step == int(step):
+        return None
+    return f"{path} must be a whole number, 0 or more, got {step}; load what an optimizer saved"
+
+
+def _load_options(groups: list[dict[str, Any]], saved_groups: list[dict[str, Any]]) -> None:
+    """A tensor is filled, since a CUDA graph may read it, unless groups share it and now differ."""
+    filled: dict[int, float] = {}
+    for group, saved in zip(groups, [_copied(saved) for saved in saved_groups], strict=True):
+        for name, value in saved.items():
+            own = group.get(name)
+            if not isinstance(own, Tensor) or not hasattr(value, "__float__"):
+                group[name] = value
+            elif filled.setdefault(id(own), float(value)) == float(value):
+                own.fill_(float(value))
+            else:
+                group[name] = torch.full_like(own, float(value))
+
+
+def _copied(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: v.clone() if isinstance(v, Tensor) else v for name, v in options.items() if name != "params"}

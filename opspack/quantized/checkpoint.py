@@ -4,13 +4,13 @@ A table has `tables.<name>.weight`, uint8 `[rows, bytes]`, and `tables.<name>.fo
 The record is a tensor so that every way of saving a state dict keeps it.
 """
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opspack.quantized.layout import BY_NUMBER, PackedLayout
+from opspack.runtime.state_dicts import memory_problem
 from opspack.tbe import checkpoint as plain
 
 FORMAT_VERSION = 1
@@ -18,19 +18,6 @@ FORMAT_VERSION = 1
 
 def record(layout: PackedLayout, number: int) -> Tensor:
     return torch.tensor([FORMAT_VERSION, layout.formats[number].number, layout.plain.tables[number].dim], device="cpu")
-
-
-class Tables(plain.Tables):
-    """A sequence of `Table`s with an attribute at the path of each key, which distributed checkpoint looks up."""
-
-    def __init__(self, layout: PackedLayout, weight: Tensor) -> None:
-        super().__init__(layout.plain.tables, lambda name: layout.view(weight, layout.plain.number(name)))
-        self.__layout = layout
-
-    def __getattr__(self, name: str) -> SimpleNamespace:
-        found = super().__getattr__(name)
-        found.format = record(self.__layout, self.__layout.plain.number(name))
-        return found
 
 
 def rows_problem(layout: PackedLayout, number: int, name: str, rows: Any, alignment: int = 16) -> str | None:
@@ -54,6 +41,8 @@ def rows_problem(layout: PackedLayout, number: int, name: str, rows: Any, alignm
 def _record_problem(layout: PackedLayout, number: int, name: str, saved: Any) -> str | None:
     if not isinstance(saved, Tensor) or saved.dtype != torch.int64 or saved.dim() != 1 or len(saved) == 0:
         return f"{name} is not a format record, got {saved!r}; load what a QuantizedTableBatchedEmbedding saved"
+    if saved.is_meta:
+        return f"{name} is on the meta device, so it says nothing; load a checkpoint that has values"
     version, *rest = saved.tolist()
     if problem := plain.version_problem(version, FORMAT_VERSION):
         return problem
@@ -64,7 +53,7 @@ def _record_problem(layout: PackedLayout, number: int, name: str, saved: Any) ->
     return f"{name} says {got}, but this table is {format.name} with dim {dim}; build the same tables as were saved"
 
 
-def match(layout: PackedLayout, saved: dict[str, Any], prefix: str) -> plain.Match:
+def match(layout: PackedLayout, saved: dict[str, Any], prefix: str, weight: Tensor, assign: bool) -> plain.Match:
     """Pairs the entries of a state dict with tables by name, and lists what does not fit."""
     found, known = plain.Match(), set()
     for number, table in enumerate(layout.plain.tables):
@@ -75,6 +64,9 @@ def match(layout: PackedLayout, saved: dict[str, Any], prefix: str) -> plain.Mat
             continue
         problem = _record_problem(layout, number, format_key, saved[format_key]) if format_key in saved else None
         problem = problem or rows_problem(layout, number, weight_key, saved[weight_key], 128)
+        problem = problem or memory_problem(
+            weight_key, saved[weight_key], None if assign and weight.is_meta else weight
+        )
         if problem is None and format_key not in saved:
             problem = f"{weight_key} has no {format_key} to say what it holds; load bare rows with load_packed"
         if problem:
@@ -82,4 +74,5 @@ def match(layout: PackedLayout, saved: dict[str, Any], prefix: str) -> plain.Mat
         else:
             found.tables[table.name] = saved[weight_key][:, : layout.row_bytes[number]]
     found.unexpected = [key for key in saved if key not in known]
+    plain.check_assignment(found, weight, assign)
     return found

@@ -4,21 +4,24 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from opspack.quantized import checkpoint, codec, lookup, update
 from opspack.quantized.layout import PackedLayout, make_spec, name_output_dtype
+from opspack.quantized.packed import check_label
 from opspack.runtime.eager import unobserved
 from opspack.runtime.pages import prefer_huge
+from opspack.runtime.state_dicts import LoadsWhole, apart, memory_problem, separate
 from opspack.tbe import checkpoint as plain_checkpoint
 from opspack.tbe import layout as plain_layout
+from opspack.tbe import symbolic, views
 from opspack.tbe.layout import FLOATS, Layout, Table
 from opspack.tbe.module import TableBatchedEmbedding
 
 _HUGE_FROM = 4 << 20  # Bytes. Packed rows are short, so even small tables miss the TLB on ordinary pages.
 
 
-class QuantizedTableBatchedEmbedding(nn.Module):
+class QuantizedTableBatchedEmbedding(LoadsWhole):
     """Looks up and pools rows of many quantized tables in one kernel, for inference. The tables start as zeros.
 
     Args:
@@ -88,6 +91,10 @@ class QuantizedTableBatchedEmbedding(nn.Module):
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """Looks up a batch, with the arguments and the result of `TableBatchedEmbedding.forward`."""
+        node = symbolic.record(self, "_forward", indices, offsets, per_sample_weights)
+        return self._forward(indices, offsets, per_sample_weights) if node is None else node
+
+    def _forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None) -> Tensor:
         if per_sample_weights is not None and per_sample_weights.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
                 "QuantizedTableBatchedEmbedding has no gradient, but per_sample_weights has requires_grad=True; "
@@ -112,12 +119,12 @@ class QuantizedTableBatchedEmbedding(nn.Module):
     def load_packed(self, name: str, packed: Tensor) -> None:
         """Fills a table with uint8 `[rows, bytes]` as FBGEMM's inference module packs them."""
         layout, number = self._layout, self._number(name)
-        if problem := checkpoint.rows_problem(layout, number, "packed", packed):
+        if problem := checkpoint.rows_problem(layout, number, "packed", packed) or memory_problem(
+            "packed", packed, self.weight
+        ):
             raise ValueError(problem)
-        table, size = self.table(name), layout.row_bytes[number]
-        for piece in codec.pieces(len(table), size):
-            table[piece, :size] = packed[piece, :size]
-            table[piece, size:] = 0
+        check_label(packed, self._spec, number, name)
+        self._fill({name: packed})
 
     def dequantize(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         """A new `[rows, dim]` tensor of the values that a table stands for."""
@@ -129,9 +136,9 @@ class QuantizedTableBatchedEmbedding(nn.Module):
         return self._layout.view(self.weight, self._number(name))
 
     @property
-    def tables(self) -> checkpoint.Tables:
+    def tables(self) -> views.Tables:
         """The `Table`s, as a sequence. `tables.<name>.weight` is `table(name)`, as the state dict's keys say."""
-        return checkpoint.Tables(self._layout, self.weight)
+        return views.Tables(self._layout.plain.tables, self._entries)
 
     @property
     def formats(self) -> dict[str, str]:
@@ -145,6 +152,13 @@ class QuantizedTableBatchedEmbedding(nn.Module):
         return f"[{', '.join(shown + more)}], features={len(plain.feature_tables)}, pooling={plain.pooling!r}"
 
     @property
+    def _module(self) -> "QuantizedTableBatchedEmbedding":
+        return self
+
+    def _entries(self, name: str) -> dict[str, Tensor]:
+        return {"weight": self.table(name), "format": checkpoint.record(self._layout, self._number(name))}
+
+    @property
     def _layout(self) -> PackedLayout:
         return PackedLayout.of(self._spec)
 
@@ -153,10 +167,14 @@ class QuantizedTableBatchedEmbedding(nn.Module):
         return self._numbers[name] if name in self._numbers else self._layout.plain.number(name)
 
     def _write(self, name: str, rows: Tensor, values: Tensor, packed: bool) -> None:
+        if symbolic.record(self, "_write", name, rows, values, packed, in_place=True) is not None:
+            return
         weight = self.weight
         for argument, tensor in ("rows", rows), ("packed" if packed else "values", values):
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{argument} must be a tensor, got {type(tensor).__name__}; wrap it in torch.tensor()")
+        if packed:
+            check_label(values, self._spec, self._number(name), name)
         run = update.run_write_rows if unobserved(weight, rows, values) else update.write_rows
         run(weight, rows.to(weight.device), values.detach().to(weight.device), self._spec, self._number(name), packed)
 
@@ -172,9 +190,9 @@ class QuantizedTableBatchedEmbedding(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for name, number in self._numbers.items():
-            destination[prefix + plain_checkpoint.key(name)] = self.table(name)
-            destination[prefix + plain_checkpoint.key(name, "format")] = checkpoint.record(self._layout, number)
+        for name in self._numbers:
+            for part, entry in self._entries(name).items():
+                destination[prefix + plain_checkpoint.key(name, part)] = entry if keep_vars else separate(entry)
 
     def _load_from_state_dict(
         self,
@@ -190,22 +208,26 @@ class QuantizedTableBatchedEmbedding(nn.Module):
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         # Distributed checkpoint passes a module's own buffers back to it, beside the saved ones.
         saved = {key: value for key, value in state_dict.items() if key.startswith(prefix) and value is not self.weight}
-        found = checkpoint.match(self._layout, saved, prefix)
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        found = checkpoint.match(self._layout, saved, prefix, self.weight, assign)
         missing_keys += found.missing
         unexpected_keys += found.unexpected
         error_msgs += found.errors
-        if found.errors or not found.tables:
+        if found.errors or not found.tables or (self._is_loaded_strictly() and (missing_keys or unexpected_keys)):
             return
-        if local_metadata.get("assign_to_params_buffers"):
-            # The tables share one buffer, so `assign=True` takes the checkpoint's device, and then copies.
-            device = next(iter(found.tables.values())).device
-            if self.weight.is_meta and found.missing:
-                error_msgs.append(f"assign=True on the meta device needs every table, but {found.missing} are missing")
-                return
+        if assign:  # The tables share one buffer, so it takes the checkpoint's device, and then copies.
+            device, _ = plain_checkpoint.assigned(found, self.weight)
             self.weight = _allocate(self._layout.size, device) if self.weight.is_meta else self.weight.to(device)
-        sources = {n: plain_checkpoint.apart(rows, self.weight, self.table(n)) for n, rows in found.tables.items()}
-        for name, packed in sources.items():
-            self.load_packed(name, packed)
+        self._fill(found.tables)
+
+    def _fill(self, tables: dict[str, Tensor]) -> None:
+        copies = apart([(self.table(name), packed) for name, packed in tables.items()])
+        with torch.inference_mode(self.weight.is_inference()):
+            for name, (table, packed) in zip(tables, copies, strict=True):
+                size = self._layout.row_bytes[self._number(name)]
+                for piece in codec.pieces(len(table), size):
+                    table[piece, :size] = packed[piece, :size]
+                    table[piece, size:] = 0
 
 
 def _allocate(size: int, device: torch.device | str | int | None) -> Tensor:

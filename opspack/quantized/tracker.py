@@ -7,6 +7,7 @@ from torch import Tensor
 
 from opspack.quantized import codec
 from opspack.quantized.layout import Format, choose_formats
+from opspack.quantized.packed import label
 from opspack.tbe import cache, observers, residence
 from opspack.tbe.layout import Layout
 from opspack.tbe.module import TableBatchedEmbedding
@@ -112,4 +113,4 @@ def _pack_rows(source: Tensor, rows: Tensor, format: Format) -> Tensor:
     packed = source.new_empty((len(rows), format.row_bytes(source.shape[1])), dtype=torch.uint8)
     for piece in codec.pieces(len(rows), source.shape[1]):
         packed[piece] = codec.pack(source[rows[piece]], format)
-    return packed
+    return label(packed, format, source.shape[1])

@@ -1,15 +1,16 @@
 """The state dict format of `TableBatchedEmbedding`: `tables.<name>.weight`, a `[rows, dim]` tensor for each table."""
 
+import functools
 import weakref
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from opspack.tbe.layout import SPEC_ATTRIBUTE, Layout, Table
+from opspack.runtime.state_dicts import dtype_problem, memory_problem
+from opspack.tbe.layout import FLOATS, Layout
 from opspack.transfer import host_memory
 
 FORMAT_VERSION = 1
@@ -20,8 +21,11 @@ MODULES: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def is_table_view(tensor: Tensor) -> bool:
-    """Whether `tensor` is a view of a module's tables, such as `table(name)`, which no backward gives a gradient."""
-    if hasattr(tensor, SPEC_ATTRIBUTE) or tensor.requires_grad or not torch._C._has_storage(tensor):
+    """Whether `tensor` is a view of a module's tables, such as `table(name)`, which no lookup gives a gradient.
+
+    An `nn.Parameter` on the same memory is a parameter in its own right.
+    """
+    if isinstance(tensor, nn.Parameter) or not (tensor.is_cpu or tensor.is_cuda) or not torch._C._has_storage(tensor):
         return False
     weights = [module._parameters.get("weight") for module in list(MODULES)]
     wholes = [whole for w in weights if w is not None for whole in (w, host_memory.host_view(w))]
@@ -30,36 +34,30 @@ def is_table_view(tensor: Tensor) -> bool:
     )
 
 
+def refuse_views(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Runs before any optimizer's step, which would skip a view of a table in silence."""
+    for group in () if torch.compiler.is_compiling() else optimizer.param_groups:
+        for tensor in group["params"]:
+            if type(tensor) is not nn.Parameter and tensor.grad is None and is_table_view(tensor):
+                raise ValueError(
+                    f"params has a view of a table, of shape {list(tensor.shape)}, which gets no gradient; "
+                    "give the optimizer the module's parameters(), and use a module for each set of options"
+                )
+
+
+def watch_optimizers() -> None:
+    """Call it on handing out a view. Until then, nobody's optimizer pays for the hook."""
+    if not torch.compiler.is_compiling():
+        _register_hook()
+
+
+@functools.cache
+def _register_hook() -> None:
+    register_optimizer_step_pre_hook(refuse_views)
+
+
 def key(table: str, state: str = "weight") -> str:
     return f"tables.{table}.{state}"
-
-
-class Tables:
-    """A sequence of `Table`s with an attribute at the path of each key, which distributed checkpoint looks up.
-
-    It has no named methods, so that a table may have any name.
-    """
-
-    def __init__(self, tables: tuple[Table, ...], view: Callable[[str], Tensor]) -> None:
-        self.__tables, self.__view = tables, view
-
-    def __len__(self) -> int:
-        return len(self.__tables)
-
-    def __iter__(self) -> Iterator[Table]:
-        return iter(self.__tables)
-
-    def __getitem__(self, number: int) -> Table:
-        return self.__tables[number]
-
-    def __repr__(self) -> str:
-        return repr(list(self.__tables))
-
-    def __getattr__(self, name: str) -> SimpleNamespace:
-        try:
-            return SimpleNamespace(weight=vars(self)["_Tables__view"](name))
-        except KeyError as error:
-            raise AttributeError(*error.args) from None
 
 
 @dataclass
@@ -83,7 +81,9 @@ def shape_problem(name: str, value: Any, shape: tuple[int, ...]) -> str | None:
     return f"{name} must be a tensor of shape {list(shape)}, got {got}; build the same tables as were saved"
 
 
-def match(layout: Layout, saved: dict[str, Any], prefix: str, version: int | None) -> Match:
+def match(
+    layout: Layout, saved: dict[str, Any], prefix: str, version: int | None, weight: Tensor, assign: bool
+) -> Match:
     """Pairs the entries of a state dict with tables by name, and lists what does not fit."""
     found = Match()
     if problem := version_problem(1 if version is None else version, FORMAT_VERSION):
@@ -94,15 +94,34 @@ def match(layout: Layout, saved: dict[str, Any], prefix: str, version: int | Non
     for name, table in tables.items():
         if name not in saved:
             found.missing.append(name)
-        elif problem := shape_problem(name, saved[name], (table.rows, table.dim)):
+        elif f"{prefix}{key(table.name, 'format')}" in saved:
+            found.errors.append(
+                f"{name} is quantized; load it into a QuantizedTableBatchedEmbedding, and take its dequantize(name)"
+            )
+        elif problem := (
+            shape_problem(name, saved[name], (table.rows, table.dim))
+            or memory_problem(name, saved[name], None if assign and weight.is_meta else weight)
+            or dtype_problem(name, saved[name], weight.dtype)
+        ):
             found.errors.append(problem)
+        elif assign and saved[name].dtype not in FLOATS:
+            found.errors.append(
+                f"{name} is {saved[name].dtype}, which no table can be; convert it, or drop assign=True"
+            )
         else:
             found.tables[table.name] = saved[name]
+    check_assignment(found, weight, assign)
     return found
 
 
-def apart(values: Tensor, flat: Tensor, target: Tensor) -> Tensor:
-    """`values`, or a copy if it is another of the tables in `flat`, which loading may overwrite first."""
-    if type(values) is not Tensor or values.is_meta or values.data_ptr() == target.data_ptr():
-        return values
-    return values.clone() if 0 <= values.data_ptr() - flat.data_ptr() < flat.nbytes else values
+def check_assignment(found: Match, weight: Tensor, assign: bool) -> None:
+    """The tables share one buffer, so they leave the meta device together."""
+    empty = [name for name, values in found.tables.items() if values.is_meta]
+    if assign and weight.is_meta and len(empty) < len(found.tables) and (absent := found.missing + empty):
+        found.errors.append(f"assign=True on the meta device needs every table, but {absent} are missing or empty")
+
+
+def assigned(found: Match, weight: Tensor) -> tuple[torch.device, torch.dtype]:
+    """Where `assign=True` puts the one buffer, and a dtype that rounds no table, whether it is loaded or kept."""
+    tables = [weight] * bool(found.missing) + [*found.tables.values()]
+    return tables[0].device, functools.reduce(torch.promote_types, [table.dtype for table in tables])

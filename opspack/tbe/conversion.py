@@ -9,12 +9,15 @@ _UNSUPPORTED = {
     "mode": (("sum", "mean"), "use mode 'sum' or 'mean'"),
     "max_norm": ((None,), "set it to None"),
     "scale_grad_by_freq": ((False,), "set it to False"),
-    "padding_idx": ((None,), "set it to None, and pad with the id -1"),
+}
+_PADDING_CURES = {
+    "sum": "set it to None, and pad with the id -1",
+    "mean": "set it to None, and leave the padding out of indices and offsets, since a mean here counts every id",
 }
 
 
 def describe_bags(
-    bags: Mapping[str, nn.EmbeddingBag] | Iterable[nn.EmbeddingBag],
+    bags: Mapping[str, nn.EmbeddingBag] | Iterable[nn.EmbeddingBag], pooling: str | None
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The weight of each table by name, and the constructor's arguments."""
     if isinstance(bags, nn.EmbeddingBag):
@@ -28,7 +31,8 @@ def describe_bags(
     for name, bag in named.items():
         if not isinstance(bag, nn.EmbeddingBag):
             raise TypeError(f"bags[{name!r}] must be an nn.EmbeddingBag, got {type(bag).__name__}")
-        for option, (supported, cure) in _UNSUPPORTED.items():
+        padding = {"padding_idx": ((None,), _PADDING_CURES.get(pooling or bag.mode, _PADDING_CURES["sum"]))}
+        for option, (supported, cure) in (_UNSUPPORTED | padding).items():
             if getattr(bag, option) not in supported:
                 raise ValueError(
                     f"bags[{name!r}] has {option}={getattr(bag, option)!r}, which is not supported; {cure}"

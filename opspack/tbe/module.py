@@ -10,11 +10,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from opspack.meta import tbe as meta
 from opspack.runtime.eager import refuse_tangents, unobserved
 from opspack.runtime.pages import prefer_huge
-from opspack.tbe import cache, checkpoint, direct, ops, residence, variable_batch
+from opspack.runtime.state_dicts import LoadsWhole, apart, is_distributed, separate
+from opspack.tbe import cache, checkpoint, direct, ops, residence, symbolic, variable_batch, views
 from opspack.tbe.conversion import describe_bags
 from opspack.tbe.gradient import Token
 from opspack.tbe.layout import FLOAT_NAMES, FLOATS, SPEC_ATTRIBUTE, Layout, Table, make_spec
-from opspack.tbe.observers import notify_observers
+from opspack.tbe.observers import notify_observers, updating
 from opspack.tbe.records import Lookups
 from opspack.transfer import host_memory
 
@@ -22,7 +23,7 @@ IN_BACKWARD_HOOKS = WeakIdKeyDictionary()
 """For each weight that an optimizer updates during backward, the handle of its hook."""
 
 
-class TableBatchedEmbedding(nn.Module):
+class TableBatchedEmbedding(LoadsWhole):
     """Looks up and pools rows of many embedding tables in one kernel.
 
     Args:
@@ -39,6 +40,7 @@ class TableBatchedEmbedding(nn.Module):
         cache_rows: with `location="host"`, how many recently used rows the device keeps. Results do not depend on it.
     """
 
+    weight: nn.Parameter
     _version = checkpoint.FORMAT_VERSION
     _caches_states = True  # Whether a cached row's optimizer state is cached with it.
 
@@ -63,8 +65,7 @@ class TableBatchedEmbedding(nn.Module):
                 raise TypeError(f"{name} must be torch.float32, torch.float16 or torch.bfloat16, got {value!r}")
         self.output_dtype = output_dtype
         self._cache_rows, self._on_host = residence.check_options(location, cache_rows), location == "host"
-        self.weight = nn.Parameter(self._allocate(torch.empty(0, dtype=dtype, device=device)))
-        self._adopt_weight()
+        self._set_weight(nn.Parameter(self._allocate(torch.empty(0, dtype=dtype, device=device))))
         self.reset_parameters()
 
     @classmethod
@@ -76,12 +77,13 @@ class TableBatchedEmbedding(nn.Module):
         A mapping or `nn.ModuleDict` names the tables; otherwise they are named "0", "1" and so on. Bags that share a
         weight share a table. `options` are the constructor's; `pooling`, `dtype` and `device` default to the bags'.
         """
-        weights, defaults = describe_bags(bags)
+        weights, defaults = describe_bags(bags, options.get("pooling"))
         options = {**defaults, **options}
         device = options.pop("device")
         tables = [Table(name, *weight.shape) for name, weight in weights.items()]
         module = cls(tables, device="meta", **options).to_empty(device=device)
-        module.load_state_dict({checkpoint.key(name): weight for name, weight in weights.items()})
+        if not module.weight.is_meta:
+            module.load_state_dict({checkpoint.key(name): weight for name, weight in weights.items()})
         return module.requires_grad_(next(iter(weights.values())).requires_grad)
 
     def forward(
@@ -104,7 +106,18 @@ class TableBatchedEmbedding(nn.Module):
             `[batch, sum of the features' dims]`, or `[N, dim]` with `pooling="none"`. With batch sizes it is flat: by
             rank, then by feature, a `[bags, dim]` block each.
         """
-        if (sizes := batch_size_per_feature_per_rank) is not None:
+        batch = indices, offsets, per_sample_weights, batch_size_per_feature_per_rank
+        node = symbolic.record(self, "_forward", *batch)
+        return self._forward(*batch) if node is None else node
+
+    def _forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None,
+        sizes: variable_batch.BatchSizes | None,
+    ) -> Tensor:
+        if sizes is not None:
             return variable_batch.lookup(self._lookup, self._spec, indices, offsets, per_sample_weights, sizes)
         return self._lookup(indices, offsets, per_sample_weights)
 
@@ -114,7 +127,7 @@ class TableBatchedEmbedding(nn.Module):
         trains = not _is_exporting() and torch.is_grad_enabled() and weight.requires_grad
         if trains and not torch.compiler.is_compiling() and IN_BACKWARD_HOOKS.data and weight in IN_BACKWARD_HOOKS:
             _refuse_ddp(weight)
-        token = self._token if trains else None
+        token = self._token if trains and not torch.jit.is_tracing() else None  # A trace has dense gradients.
         name = FLOAT_NAMES.get(dtype := self.output_dtype or weight.dtype) or str(dtype)
         lookup = direct.lookup if unobserved(weight, indices, offsets, per_sample_weights) else ops.lookup
         return lookup(weight, indices, offsets, per_sample_weights, token, self._spec, name)
@@ -125,6 +138,7 @@ class TableBatchedEmbedding(nn.Module):
         With `location="host"` it is a CPU tensor, which is current until the next lookup or update.
         """
         number = self._layout.number(name)
+        checkpoint.watch_optimizers()
         return self._layout.view(self._settled_weight(), number)
 
     @torch._disable_dynamo
@@ -154,9 +168,9 @@ class TableBatchedEmbedding(nn.Module):
         return (rows.stats() if rows else cache.CacheStats(0, 0, 0))._asdict()
 
     @property
-    def tables(self) -> checkpoint.Tables:
+    def tables(self) -> views.Tables:
         """The `Table`s, as a sequence. `tables.<name>.weight` is `table(name)`, as the state dict's keys say."""
-        return checkpoint.Tables(self._layout.tables, self.table)
+        return views.Tables(self._layout.tables, lambda name: {"weight": self.table(name)})
 
     def reset_parameters(self) -> None:
         """Draws each table uniformly from within 1 / sqrt(rows) of zero, as DLRM does."""
@@ -174,6 +188,10 @@ class TableBatchedEmbedding(nn.Module):
         return f"[{', '.join(shown + more)}], features={len(layout.feature_tables)}, pooling={layout.pooling!r}{place}"
 
     @property
+    def _module(self) -> "TableBatchedEmbedding":
+        return self
+
+    @property
     def _layout(self) -> Layout:
         return Layout.of(self._spec)
 
@@ -188,11 +206,47 @@ class TableBatchedEmbedding(nn.Module):
         residence.release(self.weight)
         return residence.on_host(self.weight)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)  # Unless this is overridden, FSDP2 goes around `register_parameter`.
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name != "weight" or not isinstance(param, nn.Parameter) or param is self._parameters.get(name):
+            return super().register_parameter(name, param)
+        self._check_weight(param)
+        if self._on_host and not hasattr(param, SPEC_ATTRIBUTE):
+            param.data = residence.moved(param, param.dtype, param.device)
+        self._set_weight(param)
+
+    def _check_weight(self, weight: Tensor) -> None:
+        if is_distributed(weight):
+            raise NotImplementedError(
+                "the weight of a TableBatchedEmbedding cannot be sharded as a DTensor; pass "
+                "ignored_params={module.weight} to fully_shard and all_reduce its gradient, or shard with TorchRec"
+            )
+        if (spec := getattr(weight, SPEC_ATTRIBUTE, None)) is not None:
+            # A row cache serves the features of one module.
+            fits = spec == self._spec if self._on_host else Layout.of(spec).tables == self._layout.tables
+            if not fits or getattr(weight, residence.HOST_ATTRIBUTE) != self._on_host:
+                raise ValueError("weight belongs to a module of other tables or options; build both alike to share it")
+        elif weight.shape != (self._layout.numel,) or weight.dtype not in FLOATS or not weight.is_contiguous():
+            raise ValueError(
+                f"weight must be a contiguous fp32, fp16 or bf16 tensor of shape {[self._layout.numel]} that holds all "
+                f"tables, got {weight.dtype} {list(weight.shape)}; fill a table with table(name).copy_(values)"
+            )
+
+    def _set_weight(self, weight: nn.Parameter) -> None:
+        if (old := self._parameters.get("weight")) is not None:
+            residence.release(old)
+        super().register_parameter("weight", weight)
+        self._adopt_weight()
+
     def _adopt_weight(self) -> None:
         """Sets up what a copy or a conversion of the weight loses."""
         weight = self.weight
         checkpoint.MODULES.add(self)
-        setattr(weight, SPEC_ATTRIBUTE, self._spec)
+        vars(weight).setdefault(
+            SPEC_ATTRIBUTE, self._spec
+        )  # Another module may share the weight, and have had it first.
         setattr(weight, residence.HOST_ATTRIBUTE, self._on_host)
         # GradScaler refuses fp16 gradients. A RowGradient only carries the label, so this costs no memory.
         weight.grad_dtype = torch.float32 if weight.dtype == torch.float16 else weight.dtype
@@ -232,10 +286,11 @@ class TableBatchedEmbedding(nn.Module):
         self._adopt_weight()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        checkpoint.watch_optimizers()
         settled = self._settled_weight()
         tables = self._layout.split(self.weight if keep_vars else settled)
         for table, view in zip(self._layout.tables, tables, strict=True):
-            destination[prefix + checkpoint.key(table.name)] = view
+            destination[prefix + checkpoint.key(table.name)] = view if keep_vars else separate(view)
 
     def _load_from_state_dict(
         self,
@@ -252,28 +307,35 @@ class TableBatchedEmbedding(nn.Module):
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         # Distributed checkpoint passes a module's own parameters back to it, beside the saved ones.
         saved = {key: value for key, value in state_dict.items() if key.startswith(prefix) and value is not self.weight}
-        found = checkpoint.match(layout, saved, prefix, local_metadata.get("version"))
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        found = checkpoint.match(layout, saved, prefix, local_metadata.get("version"), self.weight, assign)
         missing_keys += found.missing
         unexpected_keys += found.unexpected
         error_msgs += found.errors
-        if found.errors or not found.tables:
+        if found.errors or not found.tables or (self._is_loaded_strictly() and (missing_keys or unexpected_keys)):
             return
-        # Tables in host memory keep their device, of which a checkpoint's CPU tensors say nothing.
-        if local_metadata.get("assign_to_params_buffers") and (self.weight.is_meta or not self._on_host):
-            # The tables share one buffer, so `assign=True` takes the checkpoint's device and dtype, and then copies.
-            like = next(iter(found.tables.values()))
-            if self.weight.is_meta and found.missing:
-                error_msgs.append(f"assign=True on the meta device needs every table, but {found.missing} are missing")
-                return
-            flat = self._allocate(like) if self.weight.is_meta else self.weight.detach().to(like)
-            self.weight = nn.Parameter(flat, self.weight.requires_grad)
-            self._adopt_weight()
+        if assign:
+            self._convert(*checkpoint.assigned(found, self.weight))
         flat = self._settled_weight()
-        layout.clear_gaps(flat)
-        copies = [(layout.view(flat, layout.number(name)), values.detach()) for name, values in found.tables.items()]
-        for target, values in [(target, checkpoint.apart(values, flat, target)) for target, values in copies]:
-            target.copy_(values)
-        notify_observers(self.weight, None)
+        copies = apart([(layout.view(flat, layout.number(name)), values) for name, values in found.tables.items()])
+        with updating(self.weight, None), torch.inference_mode(flat.is_inference()):
+            layout.clear_gaps(flat)
+            for target, values in copies:
+                target.copy_(values)
+
+    def _convert(self, device: torch.device, dtype: torch.dtype) -> None:
+        """The tables share one buffer, so `assign=True` takes the checkpoint's device and dtype, and then copies."""
+        weight = self.weight
+        if self._on_host and not weight.is_meta:  # A checkpoint's CPU tensors say nothing of where lookups are to run.
+            device = weight.device
+        if (device, dtype) == (weight.device, weight.dtype):
+            return
+        if weight.is_meta:
+            flat = self._allocate(torch.empty(0, dtype=dtype, device=device))
+        else:
+            settled = self._settled_weight()
+            flat = residence.moved(settled, dtype, device) if self._on_host else settled.to(device, dtype)
+        self._set_weight(nn.Parameter(flat, weight.requires_grad))
 
 
 def _is_exporting() -> bool:

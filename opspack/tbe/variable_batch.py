@@ -64,6 +64,8 @@ def lookup(
     batch_sizes: BatchSizes,
 ) -> Tensor:
     """Looks up with `run`, and flattens: by rank, then by feature, a `[batch_sizes[feature][rank], dim]` block each."""
+    if torch.jit.is_tracing():
+        raise NotImplementedError(f"torch.jit.trace would freeze {_NAME} and the number of ids; use torch.compile")
     padded = run(indices, padded_offsets(spec, indices, offsets, batch_sizes), per_sample_weights)
     dims = _pooled_dims(spec)
     unit = math.gcd(*dims)  # Rows are gathered in pieces of this many elements.

@@ -54,7 +54,5 @@ def _end(tensor: Tensor) -> int:
 
 
 def may_overlap(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors are views of one storage whose spans meet."""
-    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
-        return False
+    """Whether the spans of two tensors meet. A state dict's entries share memory, but no storage, with their module."""
     return a.data_ptr() < _end(b) and b.data_ptr() < _end(a)

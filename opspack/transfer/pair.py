@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from opspack.runtime import faults
+from opspack.runtime.state_dicts import LoadsWhole, dtype_problem, memory_problem
 from opspack.transfer import host_memory, raw_file, sync
 
 Device = torch.device | str | int | None
@@ -23,7 +25,7 @@ class _Written(NamedTuple):
     dev: bool = False
 
 
-class HostDeviceBufferPair(nn.Module):
+class HostDeviceBufferPair(LoadsWhole):
     """A buffer with a side in host memory, `host`, and a side on a device, `dev`.
 
     Write to either side in place, and sync to bring the other up to date. Beside a GPU, `host` is page-locked, so
@@ -128,16 +130,16 @@ class HostDeviceBufferPair(nn.Module):
         raw_file.write(path, self._newest())
 
     def load(self, path: raw_file.Path) -> None:
-        """Sets both sides from a raw file. A file of the wrong size is refused, and nothing changes."""
+        """Sets both sides from a raw file. If that fails, nothing has changed."""
         self._refuse_meta("load")
         with raw_file.open_checked(path, self._host.shape, self._host.dtype) as file:
             self._settle()
-            if self._written() == _Written(host=True):
-                self.sync_to_device()  # `dev` is the backup, should the read fail halfway.
+            written, backup = self._written(), self.contents if self._sides_equal() else self._host.clone()
             try:
                 raw_file.read_into(file, self._host)
             except BaseException:
-                self.sync_to_host()
+                self._host.copy_(backup)
+                self._set_written(written)
                 raise
         self.sync_to_device()
 
@@ -145,6 +147,11 @@ class HostDeviceBufferPair(nn.Module):
         return f"shape={list(self._host.shape)}, dtype={self._host.dtype}, device={self.contents.device}"
 
     def _sync(self, dst: Tensor, src: Tensor, rows: Rows, non_blocking: bool) -> None:
+        if not torch.compiler.is_compiling() and is_fx_symbolic_tracing() and not torch._C._len_torch_dispatch_stack():
+            raise NotImplementedError(
+                "fx.symbolic_trace would run a pair's sync once and leave it out of the graph; "
+                "sync outside the traced code, or use torch.compile"
+            )
         indices = None
         if isinstance(rows, slice) and rows.step in (None, 1):
             dst, src = dst[rows], src[rows]
@@ -228,11 +235,25 @@ class HostDeviceBufferPair(nn.Module):
             return
         self._settle()
         was_meta, errors = self._host.is_meta, len(error_msgs)
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        if problem := self._problem(prefix + _KEY, state_dict.get(prefix + _KEY), local_metadata):
+            error_msgs.append(problem)
+            return
+        known = {*self._buffers, *self._parameters, *self._modules, "_extra_state"}
+        if self._is_loaded_strictly() and (spare := [key for key in state_dict if key.split(".")[0] not in known]):
+            unexpected_keys += spare
+            missing_keys += [] if _KEY in state_dict else [_KEY]
+            return
         if not was_meta:  # Assigning the stored CPU tensor would take `dev` off its device.
             local_metadata = {**local_metadata, "assign_to_params_buffers": False}
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        hooks, self._load_state_dict_pre_hooks = self._load_state_dict_pre_hooks, {}  # They have run.
+        try:
+            super()._load_from_state_dict(
+                state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            )
+        finally:
+            self._load_state_dict_pre_hooks = hooks
         if prefix + _KEY not in state_dict or len(error_msgs) > errors:
             return
         if was_meta:
@@ -240,6 +261,17 @@ class HostDeviceBufferPair(nn.Module):
                 self.contents = self.contents.detach().clone(memory_format=torch.contiguous_format)
                 self._host = _host_side(self.contents)
         self.sync_to_host()
+
+    def _problem(self, name: str, value: Any, metadata: dict[str, Any]) -> str | None:
+        """What torch's own loading would accept, and get wrong."""
+        if not isinstance(value, Tensor):
+            return None
+        dev, assign = self.contents, metadata.get("assign_to_params_buffers")
+        if assign and dev.is_meta:
+            return memory_problem(name, value, None)
+        if assign and value.dtype != dev.dtype:
+            return f"{name} is {value.dtype}, but assign=True leaves a pair {dev.dtype}; call to({value.dtype}) first"
+        return memory_problem(name, value, dev) or dtype_problem(name, value, dev.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "HostDeviceBufferPair":
         if recurse:

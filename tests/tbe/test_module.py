@@ -122,6 +122,19 @@ def test_from_embedding_bags_refuses_what_it_would_change(option):
         TableBatchedEmbedding.from_embedding_bags([nn.EmbeddingBag(5, 4), nn.EmbeddingBag(5, 4, **option)])
 
 
+@pytest.mark.parametrize(
+    ("mode", "cure", "ids"), [("sum", "pad with the id -1", [1, -1, 3]), ("mean", "leave the padding out", [1, 3])]
+)
+def test_the_advice_for_padding_idx_is_true(mode, cure, ids):
+    bag = nn.EmbeddingBag(5, 4, mode=mode, padding_idx=0)
+    expected = bag(torch.tensor([[1, 0, 3]]))
+    with pytest.raises(ValueError, match=cure):
+        TableBatchedEmbedding.from_embedding_bags(bag)
+    bag.padding_idx = None
+    module = TableBatchedEmbedding.from_embedding_bags(bag)
+    torch.testing.assert_close(module(torch.tensor(ids), torch.tensor([0, len(ids)])), expected)
+
+
 @pytest.mark.parametrize("mode", [{"kernel": "v1"}, {"kernel": "v2"}, {"pooling": "none"}], ids=str)
 def test_tables_past_2_to_the_31(device, mode):
     """The tables are never filled, so on a CPU only the pages that are touched take memory."""

@@ -58,6 +58,7 @@ def test_read_that_fails_halfway_loses_nothing(device, side, path, monkeypatch):
     monkeypatch.setattr(raw_file, "read_into", lambda *args: (os.truncate(path, 8), read_into(*args)))
     with pytest.raises(OSError, match="ended after 8 of 24 bytes"):
         pair.load(path)
+    assert getattr(pair, "dev" if side == "host" else "host").tolist() == [0] * 6
     assert pair.state_dict()["contents"].tolist() == [2] * 6
 
 

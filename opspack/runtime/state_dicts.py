@@ -1,0 +1,128 @@
+"""What all state dicts share: live entries with a storage each, and loads that change everything or nothing."""
+
+import bisect
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_strictly_loaded: ContextVar[nn.Module | None] = ContextVar("strictly_loaded", default=None)
+
+
+class LoadsWhole(nn.Module):
+    """torch loads the keys that match, and only then raises for the others. A subclass can refuse first."""
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        token = _strictly_loaded.set(self if strict else None)  # `_load_from_state_dict` is always told `strict=True`.
+        try:
+            return super().load_state_dict(state_dict, strict, assign)
+        finally:
+            _strictly_loaded.reset(token)
+
+    def _is_loaded_strictly(self) -> bool:
+        return _strictly_loaded.get() is self
+
+
+def separate(view: Tensor) -> Tensor:
+    """The memory and the version counter of a contiguous `view`, under a storage that spans nothing else.
+
+    Accelerate and safetensors take tensors of one storage for tied weights, and keep only one.
+    """
+    entry = view.detach()
+    if not _has_memory(entry) or not entry.is_contiguous():
+        return entry
+    whole, start = entry.untyped_storage(), int(entry.storage_offset()) * entry.element_size()
+    if entry.nbytes in (0, whole.nbytes()):
+        return entry
+    part = whole[start : start + entry.nbytes]
+    if entry.is_cuda:
+        vars(part)["_share_cuda_"] = _sharing_as_part(whole, start, entry.nbytes)
+    elif not whole.is_shared():
+        _parts_of(whole).add(part)
+    with torch.inference_mode(entry.is_inference()):
+        entry.data = entry.new_empty(0).set_(part, 0, entry.shape, entry.stride())
+    return entry
+
+
+def _sharing_as_part(whole: torch.UntypedStorage, start: int, size: int) -> Callable[[], tuple[Any, ...]]:
+    """`torch.multiprocessing` can get a CUDA handle only for an address that the allocator gave out."""
+
+    def share() -> tuple[Any, ...]:
+        device, handle, _, offset, *rest = whole._share_cuda_()
+        return device, handle, size, offset + start, *rest
+
+    return share
+
+
+def _parts_of(whole: torch.UntypedStorage) -> weakref.WeakSet[torch.UntypedStorage]:
+    """Moving a storage to shared memory frees the old memory, so its parts are made to leave that first."""
+    if "_opspack_parts" not in (own := vars(whole)):
+        own["_opspack_parts"] = weakref.WeakSet()
+        for method in "_share_fd_cpu_", "_share_filename_cpu_":
+            own[method] = functools.partial(_share, weakref.ref(whole), method)
+    return own["_opspack_parts"]
+
+
+def _share(whole: weakref.ref[torch.UntypedStorage], method: str) -> Any:
+    share = getattr(torch.UntypedStorage, method)
+    for part in list(vars(whole())["_opspack_parts"]):
+        share(part)
+    return share(whole())
+
+
+def is_distributed(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # It is slow to import.
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def memory_problem(name: str, value: Tensor, target: Tensor | None) -> str | None:
+    """Why `value` cannot be copied to `target`, whatever their shapes and dtypes. `None` is memory yet to be made."""
+    if value.layout != torch.strided or value.is_nested:
+        return f"{name} is a sparse or nested tensor; pass a dense one"
+    if is_distributed(value) and not is_distributed(target):
+        return f"{name} is a DTensor; pass its full_tensor()"
+    if target is None or value.is_meta == target.is_meta:
+        return None
+    if value.is_meta:
+        return f"{name} is on the meta device, so it has no values; load a checkpoint that has them"
+    return f"{name} cannot be loaded onto the meta device; call to_empty(device=...) first"
+
+
+def dtype_problem(name: str, value: Tensor, dtype: torch.dtype) -> str | None:
+    """Floats may be rounded, as in any module. No other cast may change what a number is."""
+    kinds = [(own.is_floating_point, own.is_complex) for own in (value.dtype, dtype)]
+    if value.dtype == dtype or (kinds[0] == kinds[1] and (any(kinds[0]) or _holds(dtype, value.dtype))):
+        return None
+    return f"{name} is {value.dtype}, but it is loaded into {dtype}; convert it, if its numbers are meant as they are"
+
+
+def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    if torch.bool in (wide, narrow):
+        return narrow == torch.bool
+    return torch.iinfo(wide).min <= torch.iinfo(narrow).min and torch.iinfo(narrow).max <= torch.iinfo(wide).max
+
+
+def apart(copies: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """The `(target, value)` pairs, with a copy of each value that lies in the targets, which may be written first."""
+    storages = [target.untyped_storage() for target, _ in copies if _has_memory(target)]
+    spans = sorted({(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages})
+
+    def at_risk(target: Tensor, value: Tensor) -> bool:
+        if not (_has_memory(value) and _has_memory(target)):
+            return False
+        if (value.data_ptr(), value.stride(), value.dtype) == (target.data_ptr(), target.stride(), target.dtype):
+            return False
+        before = bisect.bisect_right(spans, value.data_ptr(), key=lambda span: span[0])
+        return before > 0 and value.data_ptr() < spans[before - 1][1]
+
+    plain = [(target, Tensor.detach(value)) for target, value in copies]
+    return [(target, value.clone() if at_risk(target, value) else value) for target, value in plain]
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and (tensor.is_cpu or tensor.is_cuda)

@@ -1,0 +1,33 @@
+"""Shows a module's method to `fx.symbolic_trace` as one call, since its checks need real shapes."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Proxy
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+
+
+def call(module: nn.Module, method: str, *arguments: Any) -> Any:
+    return getattr(module, method)(*arguments)
+
+
+@torch.fx.node.has_side_effect
+def call_in_place(module: nn.Module, method: str, *arguments: Any) -> None:
+    call(module, method, *arguments)
+
+
+def record(module: nn.Module, method: str, *arguments: Any, in_place: bool = False) -> Any:
+    """A node that calls `method` of the module itself, or `None` if nothing that it reads is being traced.
+
+    So the traced model keeps the module, with its cache and its state dict. The module needs the property `_module`,
+    by which the graph reaches it when it is the root.
+    """
+    if torch.compiler.is_compiling() or not is_fx_symbolic_tracing():
+        return None
+    proxy = next((argument for argument in arguments if isinstance(argument, Proxy)), None)
+    if proxy is None and not isinstance(proxy := module.weight, Proxy):  # type: ignore[assignment]
+        return None
+    tracer: Any = proxy.tracer
+    owner = tracer.create_proxy("get_attr", tracer.path_of_module(module) or "_module", (), {})
+    return tracer.create_proxy("call_function", call_in_place if in_place else call, (owner, method, *arguments), {})

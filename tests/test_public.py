@@ -60,7 +60,10 @@ QuantizedTableBatchedEmbedding.update_packed_rows(name, rows, packed)
 QuantizedTableBatchedEmbedding.update_rows(name, rows, values)
 RowGradient
 RowGradient.data
+RowGradient.data_ptr()
+RowGradient.numpy(*, force=False)
 RowGradient.to_dense(dtype=None, *, masked_grad=None)
+RowGradient.tolist()
 RowTracker(module, *, scan=True)
 RowTracker.take(formats=None)
 Table(name, rows, dim)

@@ -197,7 +197,8 @@ class Placement:
             self._row_states = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
             for part, own in zip(self.parts, self._row_states.split(sizes), strict=True):
                 part.states[-1] = own.detach()
-                part.optimizer.state_dict()  # It renews the views in `state`, which hold the former buffer.
+                weight = part.native.weight
+                part.optimizer.state[weight] = part.optimizer._states[weight].live()
 
     def share_memory(self) -> None:
         for part in reversed(self.parts):  # The managed tables refuse.

@@ -20,14 +20,13 @@ def _refuse_jit(name: str) -> None:
 def jagged_to_nested(values: Tensor, offsets: Tensor, max_length: int | None = None) -> Tensor:
     """A `[B, j, *trailing]` nested view of `values`, which pads to `max_length`, or else to its longest segment.
 
-    Without `max_length`, the call waits for the device.
+    Without `max_length`, the call waits for the device. A CUDA graph cannot, so there the bound is the total.
     """
     _refuse_jit("jagged_to_nested")
     meta.check_values("values", values)
     meta.check_offsets("offsets", offsets, values)
-    if max_length is None and not offsets.is_meta:  # Left to itself, torch would pad to the total.
-        if not torch.compiler.is_compiling() and offsets.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("max_length is None, but a CUDA graph cannot wait for the longest segment; pass a bound")
+    captured = not torch.compiler.is_compiling() and offsets.is_cuda and torch.cuda.is_current_stream_capturing()
+    if max_length is None and not offsets.is_meta and not captured:  # Left to itself, torch pads to the total.
         max_length = as_size(F.pad(offsets.diff(), (1, 0)).max())
     return torch.nested.nested_tensor_from_jagged(values, offsets, max_seqlen=as_size(max_length))
 

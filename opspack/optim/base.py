@@ -1,5 +1,7 @@
 """What the optimizers share: stepping, and updating in backward."""
 
+import functools
+import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,13 +12,19 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from opspack.optim import checkpoint
-from opspack.optim.group import Group, check_options
-from opspack.optim.state import LiveState, State
-from opspack.runtime import faults
-from opspack.runtime.eager import unobserved
+from opspack.optim.group import Group, check_options, refuse_stock_options
+from opspack.optim.state import State
+from opspack.runtime import faults, interrupts
+from opspack.runtime.eager import outside_dynamo, unobserved
+from opspack.tbe.checkpoint import refuse_view_among, refuse_views
 from opspack.tbe.module import IN_BACKWARD_HOOKS
+from opspack.tbe.parts import CLAMPED
 
-_GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+
+def _has_global_hooks() -> bool:
+    """Our own does not count: these optimizers refuse a view of a table as they are given it."""
+    pre_hooks = _global_optimizer_pre_hooks
+    return bool(_global_optimizer_post_hooks or (pre_hooks and list(pre_hooks.values()) != [refuse_views]))
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -39,49 +47,77 @@ class RowOptimizer(torch.optim.Optimizer):
         """State is made at once, so that a step allocates nothing lasting and can be captured with no warm-up."""
         super().add_param_group(param_group)
         group = Group(self.param_groups.pop())
-        check_options(group)
-        # The seed comes from torch's without drawing from it, so that making an optimizer shifts no other random value.
-        seeds = enumerate(group["params"], torch.initial_seed() + (len(self._states) << 32))
-        self._states |= {parameter: State(parameter, self._rule, seed % 2**63) for seed, parameter in seeds}
+        self._check(group)
+        self._add_states(group["params"])
         self.param_groups.append(group)
-        self._connect(group)
+        self._connect(group, group["params"])
 
-    def _connect(self, group: Group) -> None:
-        for parameter in group["params"]:
-            self.state[parameter] = LiveState(self._states[parameter].views())
+    def _check(self, group: Group) -> None:
+        check_options(group)
+        refuse_stock_options(group, self.defaults, type(self).__name__)
+
+    def _add_states(self, parameters: list[Tensor]) -> None:
+        refuse_view_among(parameters)
+        # The seed comes from torch's without drawing from it, so that making an optimizer shifts no other random value.
+        seeds = enumerate(parameters, torch.initial_seed() + (len(self._states) << 32))
+        with torch.inference_mode(False):
+            self._states |= {parameter: State(parameter, self._rule, seed % 2**63) for seed, parameter in seeds}
+
+    def _connect(self, group: Group, parameters: list[Tensor]) -> None:
+        for parameter in parameters:
+            self.state[parameter] = self._states[parameter].live()
             group.settings(parameter.device)
             if self._states[parameter].spec is None:
                 continue
             if earlier := IN_BACKWARD_HOOKS.pop(parameter, None):  # The newest optimizer of some tables has them.
                 earlier.remove()
             if self._in_backward and parameter.requires_grad:
-                IN_BACKWARD_HOOKS[parameter] = self._hook(parameter, group)
+                # The hook must not keep the optimizer alive: torch's hooks hide cycles from the GC.
+                hook = functools.partial(_update_in_backward, weakref.ref(self))
+                IN_BACKWARD_HOOKS[parameter] = parameter.register_post_accumulate_grad_hook(hook)
+        self._note_limits(group)
 
-    def _hook(self, parameter: Tensor, group: Group) -> Any:
-        """The hook ends with the optimizer, which it must not keep alive: torch's hooks hide cycles from the GC."""
-        owner, own_group = weakref.ref(self), weakref.ref(group)
+    def _note_limits(self, group: Group) -> None:
+        for state in map(self._states.__getitem__, group["params"]):
+            if state.spec is not None and group["max_gradient"] is not None:
+                CLAMPED[state] = state.spec
 
-        def update(weight: Tensor) -> None:
-            optimizer, group = owner(), own_group()
-            if optimizer is None or group is None:
-                raise RuntimeError(
-                    "the in_backward=True optimizer of these tables was deleted; keep it alive, or make another"
-                )
-            optimizer._update(weight, group)
-            weight.grad = None
+    def _follow(self) -> None:
+        """Takes over what a program has done to `param_groups` and `state` by hand."""
+        for number, group in enumerate(self.param_groups):
+            if type(group) is not Group:
+                group = self.param_groups[number] = Group(group)
+            group.follow()
+            if added := [parameter for parameter in group["params"] if parameter not in self._states]:
+                self._add_states(added)
+                self._connect(group, added)
+            if not group.checked:
+                refuse_stock_options(group, self.defaults, type(self).__name__)
+                self._note_limits(group)
+                group.checked = True
+            for parameter in group["params"]:
+                state, entry = self._states[parameter], self.state.get(parameter)
+                if not state.is_shown_by(entry):
+                    state.take_over(entry or {})
+                    self.state[parameter] = state.live(entry)
 
-        return parameter.register_post_accumulate_grad_hook(update)
-
-    def _update(self, parameter: Tensor, group: Group) -> None:
-        state = self._states[parameter]
-        if state.follow(parameter):
-            self.state[parameter] = LiveState(state.views())
-        assert parameter.grad is not None
-        state.update(parameter, parameter.grad, group)
+    def _update(self, due: list[tuple[Tensor, Any]]) -> None:
+        """If it raises, no parameter has changed, and it can be called again. Ctrl-C takes effect as it ends."""
+        with faults.postponed():
+            updates = []
+            for parameter, group in due:
+                state = self._states[parameter]
+                if state.follow(parameter):
+                    self.state[parameter] = state.live(self.state[parameter])
+                assert parameter.grad is not None
+                updates.append(state.prepare(parameter, parameter.grad, group))
+            with interrupts.deferred():
+                for update in updates:
+                    update()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, and returns the result of `closure` if there is one."""
-        hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
+        hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or _has_global_hooks()
         return self._step(closure) if unobserved() and not hooked else self._wrapped_step(closure)
 
     # torch's wrapper for hooks and the profiler takes longer than a small update, so `step` adds it only when needed.
@@ -99,15 +135,12 @@ class RowOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with faults.Uninterrupted():  # If it raises, nothing has changed, and the step can be called again.
-            for number, group in enumerate(self.param_groups):
-                if type(group) is not Group:  # It was assigned by hand.
-                    self.param_groups[number] = Group(group)
-            due = [(p, group) for group in self.param_groups for p in group["params"] if p.grad is not None]
-            if self._in_backward:
-                self._refuse_misuse([parameter for parameter, _ in due])
-            for parameter, group in due:
-                self._update(parameter, group)  # type: ignore[arg-type]
+        faults.poll_before_step()
+        self._follow()
+        due = [(p, group) for group in self.param_groups for p in group["params"] if p.grad is not None]
+        if self._in_backward:
+            self._refuse_misuse([parameter for parameter, _ in due])
+        self._update(due)
         return loss
 
     # A table's step is already two fused kernels, and tracing would specialise on the rate.
@@ -126,13 +159,16 @@ class RowOptimizer(torch.optim.Optimizer):
             )
 
     def state_dict(self) -> dict[str, Any]:
+        self._follow()
         return checkpoint.save(self, self._states)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies into the existing state, by table name, or raises and changes nothing."""
+        self._follow()
         checkpoint.load(self, self._states, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._follow()
         for state in self._states.values():
             state.flush()  # Before the parameters are copied.
         return {name: getattr(self, name) for name in ("defaults", "param_groups", "_states", "_in_backward")}
@@ -140,4 +176,21 @@ class RowOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "state": defaultdict(dict)})
         for group in self.param_groups:
-            self._connect(group)  # type: ignore[arg-type]
+            self._connect(group, group["params"])  # type: ignore[arg-type]
+
+
+def _groups_with(optimizer: torch.optim.Optimizer, weight: Tensor) -> list[dict[str, Any]]:
+    return [group for group in getattr(optimizer, "param_groups", ()) if any(p is weight for p in group["params"])]
+
+
+@outside_dynamo
+def _update_in_backward(owner: "weakref.ref[RowOptimizer]", weight: Tensor) -> None:
+    if (optimizer := owner()) is not None:
+        optimizer._follow()
+        optimizer._update([(weight, group) for group in _groups_with(optimizer, weight)])
+        weight.grad = None
+    # A stock optimizer tells no one that it has taken the tables over. This search runs once.
+    elif any(issubclass(type(o), torch.optim.Optimizer) and _groups_with(o, weight) for o in gc.get_objects()):
+        IN_BACKWARD_HOOKS.pop(weight).remove()
+    else:
+        raise RuntimeError("the in_backward=True optimizer of these tables was deleted; keep it alive, or make another")

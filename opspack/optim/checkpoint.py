@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from opspack.optim.group import check_options
-from opspack.optim.state import LiveState, State
+from opspack.optim.state import State
 from opspack.runtime.state_dicts import apart, dtype_problem, memory_problem, separate
 from opspack.tbe.checkpoint import shape_problem, version_problem
 
@@ -16,15 +16,14 @@ FORMAT_VERSION = 1
 
 
 def save(optimizer: Optimizer, states: dict[Tensor, State]) -> dict[str, Any]:
-    views = {}
-    for parameter, state in states.items():
-        state.release()
-        views[parameter] = state.views()
+    entries = {parameter: optimizer.state[parameter] for parameter in states}
     try:
-        optimizer.state.update({p: {name: separate(view) for name, view in own.items()} for p, own in views.items()})
+        for parameter, state in states.items():
+            state.release()
+            optimizer.state[parameter] = {name: separate(view) for name, view in state.views().items()}
         return Optimizer.state_dict(optimizer)
     finally:
-        optimizer.state.update({parameter: LiveState(own) for parameter, own in views.items()})
+        optimizer.state.update(entries)
 
 
 def load(optimizer: Optimizer, states: dict[Tensor, State], state_dict: dict[str, Any]) -> None:

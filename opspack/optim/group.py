@@ -1,19 +1,62 @@
 """A parameter group that mirrors its hyperparameters on the device."""
 
+import contextlib
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opspack.runtime import graphs
 from opspack.tbe.ops import new_settings
 from opspack.tbe.rules import SETTINGS
 
 _OPTIONS = ("lr", "eps", "betas", "weight_decay", "decoupled_weight_decay", "momentum", "eta", "max_norm")
+# Options of `torch.optim` that would change the rule. A group that sets one would otherwise be trained without it.
+_STOCK_OPTIONS = (
+    *("momentum", "nesterov", "dampening", "maximize", "amsgrad"),
+    *("lr_decay", "initial_accumulator_value", "differentiable"),
+)
+_MISSING = object()
+
+
+class _Mirror:
+    """The hyperparameters on one device. They change in order with the steps that read them, on any stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.tensor = new_settings(device)
+        self.sent: list[float | None] = [0.0] * len(SETTINGS)
+        # That of the last step. Replays may run on any, so after a capture it is `None` and the current one serves.
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def note_step(self) -> None:
+        if self._stream is None:
+            return
+        device = self.tensor.device
+        if graphs.capture_id(device):
+            self._stream = None
+        elif self._stream.cuda_stream != torch._C._cuda_getCurrentRawStream(device.index):
+            stream = torch.cuda.current_stream(device)
+            stream.wait_stream(self._stream)
+            self._stream = stream
+
+    def send(self, values: Iterable[float | Tensor]) -> None:
+        device = self.tensor.device
+        stream = None if self._stream is None or graphs.capture_id(device) else self._stream
+        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+            for i, value in enumerate(values):
+                if isinstance(value, Tensor):  # It may have changed in place, unseen.
+                    _refuse_frozen(value, device)
+                    self.tensor[i].fill_(value.detach().reshape(()))
+                    self.sent[i] = None
+                elif value != self.sent[i]:
+                    self.tensor[i].fill_(value)
+                    self.sent[i] = value
 
 
 class Group(dict[str, Any]):
-    """An entry of `param_groups`.
+    """An entry of `param_groups`. It stays equal to the dict that it was made from, which torch would use itself.
 
     Kernels read hyperparameters from a device tensor, since a Python number would be frozen in a CUDA graph. Replaying
     a graph runs no `step()`, so it is the assignment, by a scheduler or by hand, that sends a new value.
@@ -21,53 +64,78 @@ class Group(dict[str, Any]):
 
     def __init__(self, options: dict[str, Any]) -> None:
         super().__init__(options)
-        self._mirrors: dict[torch.device, tuple[Tensor, list[float | None]]] = {}
+        self._source = options
+        self._mirrors: dict[torch.device, _Mirror] = {}
+        self.checked = False  # Since the last change.
+
+    def __getitem__(self, key: str) -> Any:
+        return self._source[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, value)
-        if key in _OPTIONS:
-            self._send()
+        self.update({key: value})
+
+    def __delitem__(self, key: str) -> None:
+        del self._source[key]
+        super().pop(key, None)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        super().pop(key, None)
+        return self._source.pop(key, *default)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self._source:
+            self[key] = default
+        return self[key]
 
     def update(self, *args: Any, **kwargs: Any) -> None:
-        super().update(*args, **kwargs)
-        self._send()
+        changes = dict(*args, **kwargs)
+        super().update(changes)
+        self._source.update(changes)
+        self.checked = False
+        if not changes.keys().isdisjoint(_OPTIONS):
+            for mirror in self._mirrors.values():
+                self._send(mirror)
 
     def __ior__(self, other: Any) -> "Group":  # type: ignore[override, misc]
         self.update(other)
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Group, (dict(self),)
+        return Group, (dict(self._source),)
+
+    def follow(self) -> None:
+        """Takes over what was assigned to the dict that it was made from."""
+        if changes := {key: value for key, value in self._source.items() if self.get(key, _MISSING) is not value}:
+            self.update(changes)
 
     def settings(self, device: torch.device) -> Tensor:
-        """The settings tensor on `device`, up to date."""
-        if device in self._mirrors and None not in self._mirrors[device][1]:
-            return self._mirrors[device][0]  # Only tensors can change without an assignment.
-        return self._refresh(device)
+        """The settings tensor on `device`, up to date, for a step on the current stream."""
+        if (mirror := self._mirrors.get(device)) is None:
+            with torch.inference_mode(False):
+                self._send(mirror := _Mirror(device))
+            self._mirrors[device] = mirror
+        mirror.note_step()
+        if None in mirror.sent:  # Only tensors and lists can change without an assignment.
+            self._send(mirror)
+        return mirror.tensor
 
-    def _refresh(self, device: torch.device) -> Tensor:
-        if device not in self._mirrors:
-            self._mirrors[device] = new_settings(device), [0.0] * len(SETTINGS)
-        tensor, sent = self._mirrors[device]
+    def _send(self, mirror: _Mirror) -> None:
         decay = self.get("weight_decay", 0.0)
         decays = (0.0, decay) if self.get("decoupled_weight_decay") else (decay, 0.0)
         betas = self.get("betas", (self.get("momentum", 0.0), 0.0))
         limits = self.get("eta", 0.0), self.get("max_norm") or math.inf
-        for i, value in enumerate((self["lr"], self.get("eps", 0.0), *betas, *decays, *limits)):
-            if isinstance(value, Tensor):  # It may have changed in place, unseen.
-                _refuse_frozen(value, device)
-                tensor[i].fill_(value.detach().reshape(()))
-                sent[i] = None
-            elif value != sent[i]:
-                tensor[i].fill_(value)
-                sent[i] = value
-        if isinstance(betas, list):  # It too may change in place.
-            sent[SETTINGS.index("beta1")] = None
-        return tensor
+        mirror.send((self["lr"], self.get("eps", 0.0), *betas, *decays, *limits))
+        if isinstance(betas, list):
+            mirror.sent[SETTINGS.index("beta1")] = None
 
-    def _send(self) -> None:
-        for device in self._mirrors:
-            self._refresh(device)
+
+def refuse_stock_options(group: dict[str, Any], defaults: dict[str, Any], optimizer: str) -> None:
+    for name in _STOCK_OPTIONS:
+        if name not in defaults and group.get(name):
+            raise NotImplementedError(
+                f"a parameter group has {name}={group[name]!r}, which opspack.optim.{optimizer} does not apply; "
+                "remove it, or give those parameters to a torch.optim optimizer"
+            )
 
 
 def _refuse_frozen(value: Tensor, device: torch.device) -> None:

@@ -1,22 +1,26 @@
 """The optimizer state of one parameter, and the update that advances it."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opspack.meta import tbe as meta
 from opspack.optim.group import Group
-from opspack.runtime import pages
+from opspack.runtime import graphs, pages
 from opspack.runtime.eager import unobserved
-from opspack.tbe import cache, checkpoint, ops, prepared, residence
+from opspack.tbe import cache, checkpoint, observers, ops, prepared, residence
 from opspack.tbe.gradient import RowGradient
 from opspack.tbe.layout import SPEC_ATTRIBUTE, Layout
-from opspack.tbe.observers import notify_observers
-from opspack.tbe.parts import Contents
+from opspack.tbe.parts import Sum
 from opspack.tbe.records import Sorted
 from opspack.tbe.reference import update_rows
 from opspack.tbe.rules import RULES, Rule, Step
 from opspack.transfer.host_memory import wait_for
+
+_ELEMENTWISE = ("SGD", "Adagrad", "Adam")
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -25,22 +29,53 @@ def _as_rows(tensor: Tensor) -> Tensor:
 
 
 class LiveState(dict[str, Any]):
-    """A parameter's entry in `Optimizer.state`. Kernels keep their buffers, so an assignment copies into one."""
+    """A parameter's entry in `Optimizer.state`. Kernels keep their buffers, so an assignment copies into one.
+
+    The entries of tables in host memory are settled as they are read, since the reader may write to them.
+    """
+
+    owner: "State | None" = None
+
+    def _settle(self) -> None:
+        if self.owner is not None and self.owner.on_host:
+            self.owner.release()
+
+    def __getitem__(self, key: str) -> Any:
+        if key != "step":
+            self._settle()
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def items(self) -> Any:
+        self._settle()
+        return super().items()
+
+    def values(self) -> Any:
+        self._settle()
+        return super().values()
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if isinstance(self.get(key), Tensor):
-            self[key].copy_(torch.as_tensor(value).detach())
+        if isinstance(view := self.get(key), Tensor):
+            view.copy_(torch.as_tensor(value).detach())
         else:
             super().__setitem__(key, value)
+            self.owner = None  # So the next step looks at it.
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+        return dict, (dict(self.items()),)
 
 
 class State:
     """Flat buffers for the kernels: the step count and seed, the rule's states per element, then its state per row."""
 
     _updater: prepared.Updater | None = None
+    _entries = 0  # How many its `LiveState` has, unless a program has removed some.
 
     def __init__(self, parameter: Tensor, rule: str, seed: int) -> None:
         self.rule = rule
@@ -89,6 +124,33 @@ class State:
             views |= {checkpoint.key(table.name, name): view for table, view in zip(layout.tables, pieces, strict=True)}
         return views
 
+    def live(self, entry: dict[str, Any] | None = None) -> LiveState:
+        """A new entry for `Optimizer.state`, with what else a program has put in `entry`."""
+        live = LiveState({**(entry or {}), **self.views()})
+        live.owner, self._entries = self, len(live)
+        return live
+
+    def is_shown_by(self, entry: dict[str, Any] | None) -> bool:
+        return type(entry) is LiveState and entry.owner is self and len(entry) == self._entries
+
+    def take_over(self, entry: dict[str, Any]) -> None:
+        """Becomes what a program has put in `Optimizer.state`. As in torch, what it has removed starts afresh."""
+        self.release()
+        views = self.views()
+        given = {name: torch.as_tensor(entry[name]).detach() for name in views if name in entry}
+        for name, value in given.items():
+            if problem := checkpoint.shape_problem(f"optimizer.state[...][{name!r}]", value, views[name].shape):
+                raise ValueError(problem)
+        if entry and not given.keys() - {"step"} and len(views) > 1 + (self.spec is not None):
+            raise ValueError(
+                f"optimizer.state has an entry with the keys {list(entry)}; use {list(views)}, or none to reset it"
+            )
+        for name, view in views.items():
+            if name in given:
+                view.copy_(given[name])
+            elif name != "seed":
+                view.zero_()
+
     def release(self) -> None:
         """Lets the host read and write the state of tables in host memory."""
         if self._cache:
@@ -99,7 +161,9 @@ class State:
     def follow(self, parameter: Tensor) -> bool:
         """Moves to where the parameter is, and tells whether it had to."""
         device, on_host = parameter.device, getattr(parameter, residence.HOST_ATTRIBUTE, False)
-        self._cache = cache.find(parameter)
+        if (rows := cache.find(parameter)) is not self._cache:
+            self.flush()  # The old cache may hold the newest state.
+            self._cache = rows
         if self.buffers[0].device == device and self.on_host == on_host:
             return False
         counters, *states = self.buffers
@@ -108,44 +172,65 @@ class State:
         self.buffers, self.on_host = [counters.to(device), *states], on_host
         return True
 
-    def update(self, parameter: Tensor, grad: Tensor, group: Group) -> None:
+    def prepare(self, parameter: Tensor, grad: Tensor, group: Group) -> Callable[[], None]:
+        """Does all of a step that may raise, and returns the rest, which alone changes anything."""
         settings, limit = group.settings(parameter.device), group["max_gradient"]
         rule = "RowwiseAdagradMaxNorm" if self.rule == "RowwiseAdagrad" and group["max_norm"] else self.rule
         stochastic = group["stochastic_rounding"]
-        if isinstance(grad, RowGradient) and grad._contents.dense is None and grad._contents.spec == self.spec:
-            contents = grad._contents
-            if limit is not None:
-                contents = Contents(self.spec, [part.clamped(limit) for part in contents.parts])
-            if gradient := contents.merged():
-                self._update_rows(self.spec, rule, parameter, gradient, settings, stochastic)
-                notify_observers(parameter, Sorted(*gradient[1:4]))
-            return
-        with torch.no_grad():
-            grad, step = grad.to_dense(), Step.next(settings, self.buffers[0])
-            grad = grad if limit is None else grad.clamp(-limit, limit)
-            if self.spec is None:
-                self._update_dense(RULES[rule], step, parameter, grad)
-            else:
-                self.release()
-                self._update_tables(RULES[rule], step, Layout.of(self.spec), parameter, grad, stochastic)
-                notify_observers(parameter, None)
+        if self.spec is None:
+            if isinstance(grad, RowGradient) and self.rule not in _ELEMENTWISE:
+                raise NotImplementedError(
+                    f"{self.rule} took this parameter for a plain vector, but it holds tables, whose rows it would "
+                    "miss; assign it to the module's weight, and make the optimizer afterwards"
+                )
+            return partial(self._update_dense, RULES[rule], settings, parameter, _clamped(grad.to_dense(), limit))
+        layout, touched = Layout.of(self.spec), None
+        meta.check_weight(parameter, layout)
+        if self._cache:
+            per_element = 1 + len(RULES[rule].element_states)
+            self._cache.hold_states(self.buffers[1:per_element], self.buffers[per_element:])
+        if isinstance(grad, RowGradient) and grad._contents.spec == self.spec:
+            total = grad._contents.read()
+            if total.dense is None:
+                if limit is not None:
+                    total = Sum(self.spec, total.device, [part.clamped(limit) for part in total.parts])
+                return partial(self._update_rows, layout, rule, parameter, total.merged(), settings, stochastic)
+            grad, touched = total.dense, total.touched
+        if touched is not None and limit is not None:
+            raise NotImplementedError(
+                f"max_gradient={limit} was set after the gradient's lookups had been summed; call zero_grad() first"
+            )
+        if graphs.capture_id(parameter.device):
+            raise NotImplementedError(
+                "a CUDA graph cannot capture opspack.optim's step on tables whose gradient is dense, as DDP or a "
+                "regulariser makes it, since finding its rows waits for the GPU; call step() outside the graph"
+            )
+        grad = _clamped(grad.to_dense(), limit)
+        return partial(self._update_tables, RULES[rule], settings, layout, parameter, grad, touched, stochastic)
 
     def _update_rows(
-        self, spec: str, rule: str, weight: Tensor, gradient: list[Tensor], settings: Tensor, stochastic: bool
+        self,
+        layout: Layout,
+        rule: str,
+        weight: Tensor,
+        gradient: list[Tensor] | None,
+        settings: Tensor,
+        stochastic: bool,
     ) -> None:
-        if self._cache:
-            self._cache.follow_outside_writes()
-        if unobserved(weight, gradient[0]) and gradient[0].device == weight.device:
-            self._updater = self._updater or prepared.Updater(spec)
-            self._updater(weight, self.buffers, gradient, settings, rule, stochastic)
-            torch._C._increment_version((weight,))
-        else:
-            with torch.no_grad():
-                ops.update_(weight, self.buffers, gradient, settings, spec, rule, stochastic)
-        if self._cache:
-            self._cache.note_update()
+        if gradient is None:  # A gradient of zeros is a step too.
+            self.buffers[0][0].add_(1)
+            return
+        with observers.updating(weight, Sorted(*gradient[1:4])):
+            if unobserved(weight, gradient[0]) and gradient[0].device == weight.device:
+                self._updater = self._updater or prepared.Updater(layout.spec)
+                self._updater(weight, self.buffers, gradient, settings, rule, stochastic)
+            else:
+                with torch.no_grad():
+                    ops.update_(weight, self.buffers, gradient, settings, layout.spec, rule, stochastic)
 
-    def _update_dense(self, rule: Rule, step: Step, parameter: Tensor, grad: Tensor) -> None:
+    @torch.no_grad()
+    def _update_dense(self, rule: Rule, settings: Tensor, parameter: Tensor, grad: Tensor) -> None:
+        step = Step.next(settings, self.buffers[0])
         dtype = torch.promote_types(parameter.dtype, torch.float32)
         states = self.buffers[1:]
         per_element = len(rule.element_states)
@@ -154,14 +239,31 @@ class State:
         if w.data_ptr() != parameter.data_ptr():
             parameter.copy_(w.view(parameter.shape))
 
+    @torch.no_grad()
     def _update_tables(
-        self, rule: Rule, step: Step, layout: Layout, weight: Tensor, grad: Tensor, stochastic: bool
+        self,
+        rule: Rule,
+        settings: Tensor,
+        layout: Layout,
+        weight: Tensor,
+        grad: Tensor,
+        touched: Tensor | None,
+        stochastic: bool,
     ) -> None:
-        """A dense gradient does not say which rows were looked up, so those with any gradient count as such."""
-        views = self.views(for_kernels=True)
-        for number, table in enumerate(layout.tables):
-            stored, g = layout.view(weight, number), layout.view(grad, number)
-            rows = (g != 0).any(1).nonzero()[:, 0]
-            states = [views[checkpoint.key(table.name, name)] for name in rule.element_states + rule.row_states]
-            counters = self.buffers[0] if stochastic else None
-            update_rows(rule, step, stored, states, rows, g[rows].float(), counters, layout.first_rows[number])
+        """Without `touched`, the rows with any gradient count as looked up."""
+        with observers.updating(weight, None):
+            self.release()
+            step, views = Step.next(settings, self.buffers[0]), self.views(for_kernels=True)
+            # Replicas share a dense gradient but perhaps not a seed, and must round alike.
+            counters = torch.stack([step.number, step.number * 0]) if touched is None else self.buffers[0]
+            flags = None if touched is None else layout.split_rows(touched)
+            for number, table in enumerate(layout.tables):
+                stored, g = layout.view(weight, number), layout.view(grad, number)
+                rows = ((g != 0).any(1) if flags is None else flags[number]).nonzero()[:, 0]
+                states = [views[checkpoint.key(table.name, name)] for name in rule.element_states + rule.row_states]
+                noise = counters if stochastic else None
+                update_rows(rule, step, stored, states, rows, g[rows].float(), noise, layout.first_rows[number])
+
+
+def _clamped(grad: Tensor, limit: float | None) -> Tensor:
+    return grad if limit is None else grad.detach().clamp(-limit, limit)

@@ -9,6 +9,7 @@ from opspack.quantized.copying import Described, OneTable, copy_rows
 from opspack.quantized.layout import PackedLayout
 from opspack.runtime import faults
 from opspack.runtime.eager import unobserved
+from opspack.runtime.tracing import in_place
 
 
 def _apart(source: Tensor, *written: Tensor | None) -> Tensor:
@@ -90,6 +91,7 @@ write_rows.register_fake(meta.write_rows)
 _inplace_update.register_fake(meta.emb_inplace_update)
 
 
+@in_place
 def emb_inplace_update(
     dev_weights: Tensor,
     uvm_weights: Tensor,

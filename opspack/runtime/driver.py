@@ -70,9 +70,8 @@ def setup(index: int) -> Iterator[Any]:
         driver.cuCtxPopCurrent()
 
 
-@functools.cache
-def constant(device: torch.device, data: bytes) -> int:
-    """The address of `data` on `device`, for as long as the process lives, since a CUDA graph may hold on to it."""
+def upload(device: torch.device, data: bytes) -> int:
+    """The address of a new copy of `data` on `device`, for good, since a CUDA graph may hold on to it."""
     with setup(device.index) as driver:
         address = checked(driver.cuMemAlloc(len(data)))
         stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -80,6 +79,10 @@ def constant(device: torch.device, data: bytes) -> int:
         checked(driver.cuStreamSynchronize(stream))
         checked(driver.cuStreamDestroy(stream))
     return int(address)
+
+
+constant = functools.cache(upload)
+"""As `upload`, for data that nothing writes to."""
 
 
 def pinned(device: torch.device, size: int) -> int:

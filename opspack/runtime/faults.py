@@ -6,11 +6,14 @@ The record of a GPU is pinned memory, and every later op looks at it as it start
 """
 
 import bisect
+import contextlib
 import ctypes
 import os
 import threading
+import traceback
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -24,6 +27,9 @@ _CODE_LIMIT = 1 << (64 - _POSITION_BITS)
 _SLOT_BYTES = 16
 # An error slot and a warning slot, so that a warning never hides an error.
 _Record = ctypes.c_uint64 * 4
+# An exception that passes through these leaves a GradScaler, or a function compiled with CUDA graphs, unusable.
+_FRAGILE_MODULES = ("torch.amp.grad_scaler", "torch._inductor.cudagraph_trees")
+_PATIENCE = 8  # The steps for which an error waits for a call that can raise it.
 
 _lock = threading.Lock()
 _first_codes = [1]
@@ -34,7 +40,8 @@ _gpu_records: dict[torch.device, ctypes.Array[ctypes.c_uint64]] = {}
 class _ThreadRecord(threading.local):
     def __init__(self) -> None:
         self.record = _Record()
-        self.deferring = 0
+        self.postponing: Any = threading.RLock()
+        self.steps_waited = 0
 
 
 _thread = _ThreadRecord()
@@ -98,21 +105,48 @@ def poll_thread() -> None:
 def poll_gpus() -> None:
     """Raises what finished GPU kernels reported. It does not wait unless there is an error to raise."""
     for device, record in tuple(_gpu_records.items()):
-        if (record[0] or record[2]) and not _thread.deferring and not torch.cuda.is_current_stream_capturing():
-            if record[0]:
-                torch.cuda.synchronize(device)  # Or the kernel, if it still runs, would report the same batch again.
-            _drain(record, f" (Reported by an earlier call on {device}, which skipped the bad data.)")
+        if (record[0] or record[2]) and _may_raise() and not _in_fragile_caller():
+            _drain_gpu(device, record)
 
 
-class Uninterrupted:
-    """Polls the GPUs on entry and not again inside, so that an earlier call's fault cannot stop this one half-way."""
+def _drain_gpu(device: torch.device, record: ctypes.Array[ctypes.c_uint64]) -> None:
+    if record[0]:
+        torch.cuda.synchronize(device)  # Or the kernel, if it still runs, would report the same batch again.
+    _thread.steps_waited = 0
+    _drain(record, f" (Reported by an earlier call on {device}, which skipped the bad data.)")
 
-    def __enter__(self) -> None:
-        poll_gpus()
-        _thread.deferring += 1
 
-    def __exit__(self, *exception: object) -> None:
-        _thread.deferring -= 1
+def _may_raise() -> bool:
+    """Not in backward, which would leave some gradients accumulated and others not."""
+    in_backward = torch._C._current_graph_task_id() != -1
+    return not (_thread.postponing._is_owned() or in_backward or torch.cuda.is_current_stream_capturing())
+
+
+def _in_fragile_caller() -> bool:
+    return any(frame.f_globals.get("__name__") in _FRAGILE_MODULES for frame, _ in traceback.walk_stack(None))
+
+
+def postponed() -> contextlib.AbstractContextManager[Any]:
+    """A block in which this thread does not poll the GPUs, so that an earlier call's fault cannot stop it half-way.
+
+    It is a lock, because that is entered and left in C, where Ctrl-C cannot come between the two halves of either.
+    """
+    return _thread.postponing
+
+
+def poll_before_step() -> None:
+    """As `poll_gpus`. A loop of graph replays and `GradScaler.step` has no call that can raise, so it is warned."""
+    for device, record in tuple(_gpu_records.items()):
+        if not (record[0] or record[2]) or not _may_raise():
+            continue
+        _thread.steps_waited += 1
+        if not _in_fragile_caller():
+            _drain_gpu(device, record)
+        elif _thread.steps_waited > _PATIENCE:
+            try:
+                _drain_gpu(device, record)
+            except Exception as error:
+                warnings.warn(f"{error} Call opspack.check() to get this as an error.", RuntimeWarning, stacklevel=2)
 
 
 def check() -> None:
@@ -121,9 +155,9 @@ def check() -> None:
     GPU kernels skip bad data and leave a report, which the next opspack call raises. Call this to find out at once:
     after the last batch, before saving a checkpoint, or after replaying a CUDA graph.
     """
-    for device in tuple(_gpu_records):
+    for device, record in tuple(_gpu_records.items()):
         torch.cuda.synchronize(device)
-    poll_gpus()
+        _drain_gpu(device, record)
 
 
 if hasattr(os, "register_at_fork"):

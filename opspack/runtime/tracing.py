@@ -48,8 +48,8 @@ def in_place(function: Callable[P, R]) -> Callable[P, R]:
 def _wrap(function: Callable[P, R], whole_in_jit: bool) -> Callable[P, R]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
         if torch.compiler.is_compiling():
-            if forward_ad._current_level >= 0 and _has_floats((args, kwargs)):
-                _refuse_forward_mode(function.__name__)
+            if forward_ad._current_level >= 0:
+                refuse_tangents(*pytree.tree_leaves((args, kwargs)))
             return function(*args, **kwargs)
         if forward_ad._current_level >= 0:  # Dynamo may have given up on this frame, and yet compile the op's check.
             torch._disable_dynamo(refuse_tangents)(*pytree.tree_leaves((args, kwargs)))
@@ -67,20 +67,6 @@ def _wrap(function: Callable[P, R], whole_in_jit: bool) -> Callable[P, R]:
     # Dynamo keeps its graphs, and counts them against its limit, for each code object.
     wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
     return functools.wraps(function)(wrapper)
-
-
-def _has_floats(arguments: object) -> bool:
-    tensors = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
-    return any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
-
-
-def _refuse_forward_mode(name: str) -> None:
-    """Compiled code cannot tell which tensors have tangents, and a graph break would lose them. So compiling fails."""
-    raise NotImplementedError(f"{name} has no forward-mode derivative; use backward() or autograd.grad")
-
-
-# As `torch.compiler.assume_constant_result`, without importing dynamo: it is called while tracing.
-_refuse_forward_mode._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _refuse_transform(name: str, error: RuntimeError) -> None:

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from opspack.runtime import faults
 from opspack.runtime.dispatch import address
-from opspack.runtime.faults import Uninterrupted
 from opspack.tbe import admission, arguments, locks
 from opspack.tbe.layout import Layout
 from opspack.tbe.records import Lookups
@@ -267,11 +267,12 @@ class RowCache:
 
         Other work overlaps with it. Blocks may be nested.
         """
+        faults.poll_gpus()
         with self.lock:
             self._in_graph |= self._capturing()
             self._await_last_use()
             try:
-                with Uninterrupted():
+                with faults.postponed():
                     self._finish()
                     yield
             finally:

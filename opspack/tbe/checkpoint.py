@@ -34,15 +34,19 @@ def is_table_view(tensor: Tensor) -> bool:
     )
 
 
+def refuse_view_among(parameters: list[Tensor]) -> None:
+    for tensor in parameters:
+        if type(tensor) is not nn.Parameter and tensor.grad is None and is_table_view(tensor):
+            raise ValueError(
+                f"params has a view of a table, of shape {list(tensor.shape)}, which gets no gradient; "
+                "give the optimizer the module's parameters(), and use a module for each set of options"
+            )
+
+
 def refuse_views(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """Runs before any optimizer's step, which would skip a view of a table in silence."""
     for group in () if torch.compiler.is_compiling() else optimizer.param_groups:
-        for tensor in group["params"]:
-            if type(tensor) is not nn.Parameter and tensor.grad is None and is_table_view(tensor):
-                raise ValueError(
-                    f"params has a view of a table, of shape {list(tensor.shape)}, which gets no gradient; "
-                    "give the optimizer the module's parameters(), and use a module for each set of options"
-                )
+        refuse_view_among(group["params"])
 
 
 def watch_optimizers() -> None:

@@ -5,16 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opspack.runtime import graphs
 from opspack.runtime.dispatch import address
-from opspack.runtime.eager import unobserved
-from opspack.tbe import ops, prepared
+from opspack.runtime.eager import outside_dynamo, unobserved
+from opspack.tbe import ops, ownership, prepared
+from opspack.tbe.contents import Contents
 from opspack.tbe.gradient import RowGradient
 from opspack.tbe.layout import Layout
-from opspack.tbe.parts import Contents, Part
-
-
-def _is_captured(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
+from opspack.tbe.parts import Part, Sum
 
 
 class _Lookup(torch.autograd.Function):
@@ -27,7 +25,7 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         weight, indices, offsets, per_sample_weights, token, spec, output_dtype = inputs
-        sorts = token is not None and not ctx.needs_input_grad[3] and not _is_captured(weight)
+        sorts = token is not None and not ctx.needs_input_grad[3] and not graphs.capture_id(weight.device)
         output, ctx.sorted = prepared.lookup(weight, indices, offsets, per_sample_weights, spec, output_dtype, sorts)
         ctx.weights_address = address(per_sample_weights)
         ops.setup_lookup(ctx, inputs, output)
@@ -35,16 +33,17 @@ class _Lookup(torch.autograd.Function):
         return output
 
     @staticmethod
+    @outside_dynamo
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         lookups, ctx.sorted = ctx.sorted, None
         if ctx.needs_input_grad[3] or torch.is_grad_enabled() or not unobserved(grad):
             return ops.lookup_backward(ctx, grad)
         indices, offsets, weights, _ = ctx.saved_tensors
         # A hook may have changed the saved weights, and a graph needs memory of its own.
-        if lookups is None or address(weights) != ctx.weights_address or _is_captured(grad):
+        if lookups is None or address(weights) != ctx.weights_address or graphs.capture_id(grad.device):
             lookups = ops.sort_checked(indices, offsets, weights, Layout.of(ctx.spec))
-        part = Part(grad, lookups, None, grad._version)
-        return RowGradient(Contents(ctx.spec, [part]), ctx.grad_dtype, grad.device), *(None,) * 6
+        total = Sum(ctx.spec, grad.device, [Part(ownership.owned(grad), lookups)])
+        return RowGradient(Contents(total, ctx.dtype == torch.float16), ctx.grad_dtype), *(None,) * 6
 
 
 # `Function.apply` first prepares for functorch transforms, of which there are none here.

@@ -1,19 +1,24 @@
-"""`RowGradient`, the unreduced `.grad` of embedding tables, and the token that makes backward return one."""
+"""`RowGradient`, the unreduced `.grad` of embedding tables.
 
+Whatever a program does with it, it gets what a dense gradient would give, or an error that says what to do.
+"""
+
+import contextlib
 import functools
-import hashlib
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opspack.tbe import cache, observers, ops
-from opspack.tbe.layout import Layout
-from opspack.tbe.parts import Contents, Part
+from opspack.runtime import faults
+from opspack.runtime.eager import outside_dynamo
+from opspack.tbe import cache, observers
+from opspack.tbe.contents import Contents
+from opspack.tbe.layout import FLOATS, Layout
+from opspack.tbe.parts import Sum
 from opspack.tbe.rules import NORM_RULES
 
 aten = torch.ops.aten
@@ -32,26 +37,38 @@ class RowGradient(Tensor):
     _contents: Contents
 
     @staticmethod
-    def __new__(cls, contents: Contents, dtype: torch.dtype, device: torch.device) -> "RowGradient":
-        self = Tensor._make_wrapper_subclass(cls, (Layout.of(contents.spec).numel,), dtype=dtype, device=device)
+    def __new__(cls, contents: Contents, dtype: torch.dtype) -> "RowGradient":
+        shape = (Layout.of(contents.spec).numel,)
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=contents.device)
         self._contents = contents
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
-        contents = self._contents
-        held = (
-            "dense" if contents.dense is not None else f"{sum(p.lookups[0].shape[0] for p in contents.parts)} lookups"
-        )
+        held = self._contents.describe()
         return f"RowGradient({held}, size={self.shape[0]}, dtype={self.dtype}, device='{self.device}')"
 
+    @outside_dynamo
     def to_dense(self, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None) -> Tensor:
         """The gradient as a plain tensor of the weight's size."""
-        if self._contents.dense is not None:
-            return self._contents.dense.to(dtype or self.dtype)
-        dense = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
-        if gradient := self._contents.merged():
-            ops.add_gradient(dense, gradient, self._contents.spec)
-        return dense.to(dtype or self.dtype)
+        if (dense := self._contents.dense) is not None:
+            return dense.detach().to(dtype or self.dtype)
+        with faults.postponed():
+            return self._contents.read().to_dense(self.dtype).to(dtype or self.dtype)
+
+    @outside_dynamo
+    def _holding(self, total: Sum, dtype: torch.dtype | None = None) -> "RowGradient":
+        return type(self)(Contents(total, self._contents.half, self._contents.traced), dtype or self.dtype)
+
+    @outside_dynamo
+    def _memory(self, use: object, lasting: bool = True) -> Tensor:
+        """The dense tensor that it is from now on."""
+        self._note_dense(use)
+        return self._contents.expose(self.dtype, use, lasting)
+
+    def _note_dense(self, use: object) -> None:
+        if self._contents.dense is None:
+            _warn_dense(use)
+        _expect_writes(self._contents.spec)
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
@@ -61,72 +78,88 @@ class RowGradient(Tensor):
     def data(self, value: Any) -> None:
         if value.shape != self.shape:
             raise ValueError(f"data must have the gradient's shape {list(self.shape)}, got {list(value.shape)}")
-        lazy = _is_lazy(value) and value._contents.spec == self._contents.spec
-        contents = (list(value._contents.parts), None) if lazy else ([], value.to_dense().to(self.device, self.dtype))
-        self._contents.parts, self._contents.dense = contents
+        value = value.detach().to(self.device, self.dtype)
+        if not _is_gradient_of(value, self._contents.spec):
+            value = self._holding(Sum.exposing(self._contents.spec, value.to_dense().contiguous()))
+        self._contents = value._contents
+
+    # These do not go through the dispatcher.
+
+    def data_ptr(self) -> int:
+        self._contents.addressed = self._memory("data_ptr()")
+        return self._contents.addressed.data_ptr()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return (self._memory("numpy()") if self.is_cpu else self.to_dense()).numpy(force=force)
+
+    def tolist(self) -> list[Any]:
+        return self.to_dense().tolist()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._memory("DLPack").__dlpack__(**options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RowGradient":
+        return memo.setdefault(id(self), self._holding(self._contents.copy()))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.to_dense().__reduce_ex__(protocol)
 
-    def __getattr__(self, name: str) -> Tensor:
-        """Tracing reads the inner tensors as attributes, by the names that `__tensor_flatten__` gives."""
-        if name.startswith("_inner_"):
-            return self._inner()[int(name.removeprefix("_inner_"))]
-        raise AttributeError(f"'RowGradient' object has no attribute {name!r}")
-
-    def _inner(self) -> list[Tensor]:
-        contents = self._contents
-        return [contents.dense] if contents.dense is not None else [t for part in contents.parts for t in part.held()]
-
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        sizes = tuple(len(part.held()) for part in self._contents.parts)
-        return [f"_inner_{i}" for i in range(len(self._inner()))], (self._contents.spec, sizes, self.dtype, self.device)
-
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "RowGradient":
-        spec, sizes, dtype, device = context
-        tensors = iter(inner.values())
-        parts = [Part.of([next(tensors) for _ in range(count)]) for count in sizes]
-        return RowGradient(Contents(spec, parts, next(tensors, None)), dtype, device)
-
     @classmethod
+    @outside_dynamo
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        result = _HANDLERS[op](*args, **kwargs) if op in _HANDLERS else NotImplemented
-        return _run_dense(op, args, kwargs) if result is NotImplemented else result
+        with faults.postponed():
+            result = _HANDLERS[op](*args, **kwargs) if op in _HANDLERS else NotImplemented
+            if result is NotImplemented and torch.is_inference_mode_enabled():
+                result = op.decompose(*args, **kwargs)  # Outside this mode, autograd has done so.
+            return _run_dense(op, args, kwargs) if result is NotImplemented else result
 
 
 def _run_dense(op: Any, args: Any, kwargs: Any) -> Any:
-    """Runs `op` on dense gradients. One that it writes to, or returns a view of, stays dense."""
+    """Runs `op` on dense gradients. One stays dense unless the op is known neither to write to it nor to view it."""
     given = {**dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)), **kwargs}
-    aliased = tree_leaves([given.get(argument.name) for argument in op._schema.arguments if argument.alias_info])
-    written: dict[int, Tensor] = {}
+    if torch.Tag.inplace_view in op.tags and isinstance(args[0], RowGradient):
+        raise NotImplementedError(
+            f"{op} would change the shape or the memory of a TableBatchedEmbedding's gradient in place; "
+            "use the form that returns a new tensor, or assign to .grad"
+        )
+    # Collectives, and other libraries' ops, write without saying so in their schemas.
+    undeclared = op.namespace != "aten" or op.__name__.startswith(("unsafe_", "_unsafe_view", "set_."))
+    views = op.namespace == "aten" and (undeclared or op.is_view)
+    aliased = tree_leaves([given.get(a.name) for a in op._schema.arguments if a.alias_info or undeclared])
+    meets_half = any(getattr(leaf, "dtype", None) == torch.float16 for leaf in tree_leaves(given))
+    kept: dict[int, Tensor] = {}
 
     def densify(gradient: RowGradient) -> Tensor:
-        contents = gradient._contents
-        if contents.parts:
-            _warn_dense(op)
-        cache.expect_writes(contents.spec)
-        observers.expect_writes(contents.spec)
-        dense = gradient.to_dense()
         if any(gradient is other for other in aliased):
-            contents.parts, contents.dense = [], dense
-            written[id(dense)] = gradient
-        return dense
+            kept[id(dense := gradient._memory(op, lasting=views))] = gradient
+            return dense
+        gradient._note_dense(op)
+        # The gradient of fp16 tables is fp32 only for GradScaler's sake, and a stock optimizer's state is fp16.
+        return gradient.to_dense(torch.float16 if gradient._contents.half and meets_half else None)
 
+    specs = {leaf._contents.spec for leaf in tree_leaves(given) if isinstance(leaf, RowGradient)}
     args, kwargs = tree_map_only(RowGradient, densify, (args, kwargs))
-    return tree_map_only(Tensor, lambda result: written.get(id(result), result), op(*args, **kwargs))
+    results = op(*args, **kwargs)
+    for spec in specs:  # Again, since another thread may have looked rows up meanwhile.
+        _expect_writes(spec)
+    return tree_map_only(Tensor, lambda result: kept.get(id(result), result), results)
+
+
+def _expect_writes(spec: str) -> None:
+    cache.expect_writes(spec)
+    observers.expect_writes(spec)
 
 
 _warned = False
 
 
-def _warn_dense(op: Any) -> None:
+def _warn_dense(use: object) -> None:
     global _warned
     if not _warned:
         _warned = True
         warnings.warn(
-            f"{op} turned the gradient of a TableBatchedEmbedding into a dense tensor as large as its tables. That is "
+            f"{use} turned the gradient of a TableBatchedEmbedding into a dense tensor as large as its tables. That is "
             "right but slow: train the tables with opspack.optim, and keep them out of DDP and dense regularisers.",
             RuntimeWarning,
             stacklevel=2,
@@ -147,70 +180,99 @@ def _is_lazy(value: Any) -> bool:
     return isinstance(value, RowGradient) and value._contents.dense is None
 
 
-def _scaled_parts(self: Any, factor: Any) -> list[Part] | None:
-    if not _is_lazy(self) or (isinstance(factor, Tensor) and factor.numel() != 1):
+def _is_gradient_of(value: Any, spec: str) -> bool:
+    return isinstance(value, RowGradient) and value._contents.spec == spec
+
+
+def _factor(self: Any, value: Any, inverse: bool = False) -> Tensor | None:
+    """`value`, or its inverse, as a factor of our own for `self`, if that is lazy and keeps its shape and dtype."""
+    if not _is_lazy(self):
         return None
-    if isinstance(factor, Tensor):
-        factor = factor.reshape(()).to(self.device, torch.float32, copy=True)
-    elif factor == 1:
-        return list(self._contents.parts)
-    else:
-        factor = torch.full((), factor, dtype=torch.float32, device=self.device)
-    return [part.times(factor) for part in self._contents.parts]
+    if not isinstance(value, Tensor):
+        if isinstance(value, complex) or (inverse and not value):
+            return None
+        return torch.full((), 1 / value if inverse else value, dtype=torch.float32, device=self.device)
+    if isinstance(value, RowGradient) or value.ndim > 1 or value.numel() != 1 or value.is_complex():
+        return None
+    factor = value.reshape(()).to(self.device, torch.float32, copy=True)
+    return factor.reciprocal_() if inverse else factor
 
 
-def _summed_parts(self: Any, other: Any, alpha: Any = 1) -> list[Part] | None:
-    if _is_lazy(self) and _is_lazy(other) and self._contents.spec == other._contents.spec:
-        return [*self._contents.parts, *(_scaled_parts(other, alpha) or [])]
-    return None
+def _scale(inverse: bool, self: Any, value: Any) -> Any:
+    factor = _factor(self, value, inverse)
+    return NotImplemented if factor is None else self._holding(self._contents.copy().scale_(factor))
 
 
-def _divided_parts(self: Any, divisor: Any) -> list[Part] | None:
-    if isinstance(divisor, Tensor):
-        return _scaled_parts(self, 1 / divisor.float()) if divisor.numel() == 1 else None
-    return _scaled_parts(self, 1 / divisor) if divisor else None
-
-
-def _new(combine: Callable[..., list[Part] | None], self: Any, *args: Any, **kwargs: Any) -> Any:
-    parts = combine(self, *args, **kwargs)
-    return (
-        NotImplemented if parts is None else RowGradient(Contents(self._contents.spec, parts), self.dtype, self.device)
-    )
-
-
-def _in_place(combine: Callable[..., list[Part] | None], self: Any, *args: Any, **kwargs: Any) -> Any:
-    parts = combine(self, *args, **kwargs)
-    if parts is None:
+def _scale_(inverse: bool, self: Any, value: Any) -> Any:
+    if (factor := _factor(self, value, inverse)) is None:
         return NotImplemented
-    self._contents.parts = parts
+    self._contents.scale_(factor)
     return self
 
 
-def _handle_both(combine: Callable[..., list[Part] | None], op: Any, in_place_op: Any) -> None:
-    _handles(op.Tensor, op.Scalar)(functools.partial(_new, combine))
-    _handles(in_place_op.Tensor, in_place_op.Scalar)(functools.partial(_in_place, combine))
+for _inverse, _op, _op_ in (False, aten.mul, aten.mul_), (True, aten.div, aten.div_):
+    _handles(_op.Tensor, _op.Scalar)(functools.partial(_scale, _inverse))
+    _handles(_op_.Tensor, _op_.Scalar)(functools.partial(_scale_, _inverse))
 
 
-_handle_both(_summed_parts, aten.add, aten.add_)
-_handle_both(_scaled_parts, aten.mul, aten.mul_)
-_handle_both(_divided_parts, aten.div, aten.div_)
+@_handles(aten.neg.default)
+def _neg(self: RowGradient) -> Any:
+    if _is_lazy(self):
+        return self * -1
+    return self._holding(Sum.exposing(self._contents.spec, -self.to_dense()))
+
+
+def _term(self: Any, other: Any, alpha: Any) -> Sum | None:
+    """`alpha * other`, if that can be added to `self` unreduced."""
+    fits = isinstance(self, RowGradient) and _is_gradient_of(other, self._contents.spec) and self.device == other.device
+    if not fits or not _is_lazy(other) or self.dtype not in FLOATS:
+        return None
+    if alpha == 1:
+        return other._contents.copy()
+    return None if (factor := _factor(other, alpha)) is None else other._contents.copy().scale_(factor)
+
+
+@_handles(aten.add_.Tensor)
+def _add_(self: Any, other: Any, alpha: Any = 1) -> Any:
+    if (term := _term(self, other, alpha)) is None:
+        return NotImplemented
+    self._contents.add_(term)
+    return self
+
+
+@_handles(aten.add.Tensor)
+def _add(self: Any, other: Any, alpha: Any = 1) -> Any:
+    if _is_lazy(self) and (term := _term(self, other, alpha)) is not None:
+        result = self._holding(self._contents.copy())
+        result._contents.add_(term)
+        return result
+    dense, gradient = _run_dense(aten.add.Tensor, (self, other), {"alpha": alpha}), self
+    gradient = gradient if isinstance(gradient, RowGradient) else other
+    if gradient._contents.half and (dense.dtype, dense.shape) == (torch.float32, gradient.shape):
+        return gradient._holding(Sum.exposing(gradient._contents.spec, dense))  # It must still fit an fp16 optimizer.
+    return dense
 
 
 @_handles(aten.detach.default, aten.alias.default)
 def _alias(self: RowGradient) -> RowGradient:
-    return RowGradient(self._contents, self.dtype, self.device)
+    # A view is an inference tensor only if its base is.
+    with torch.inference_mode(self.is_inference()) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+        return type(self)(self._contents, self.dtype)
+
+
+@_handles(aten.view.default)
+def _view(self: RowGradient, size: list[int]) -> Any:
+    return _alias(self) if list(size) in ([-1], list(self.shape)) else NotImplemented
 
 
 @_handles(aten._to_copy.default)
 def _to_copy(self: RowGradient, dtype: Any = None, device: Any = None, **options: Any) -> Any:
     """Parts keep their own dtype, so a cast only relabels. Autograd casts to the weight's `grad_dtype` this way."""
-    dtype, parts = dtype or self.dtype, list(self._contents.parts)
-    if not _is_lazy(self) or dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    dtype = dtype or self.dtype
+    if not _is_lazy(self) or dtype not in FLOATS or options.get("pin_memory"):
         return NotImplemented
     device = self.device if device is None else torch.empty(0, device=device).device
-    if device != self.device:
-        parts = [Part.of([tensor.to(device) for tensor in part.tensors()]) for part in parts]
-    return RowGradient(Contents(self._contents.spec, parts), dtype, device)
+    return self._holding(self._contents.copy().to(device), dtype)
 
 
 @_handles(aten.new_empty_strided.default)
@@ -218,30 +280,36 @@ def _new_empty(self: RowGradient, size: Any, stride: Any, dtype: Any = None, dev
     """With `copy_`, this is how autograd copies a gradient that a hook or a debugger still refers to."""
     if not _is_lazy(self) or (tuple(size), tuple(stride), device or self.device) != (self.shape, (1,), self.device):
         return NotImplemented
-    return RowGradient(Contents(self._contents.spec), dtype or self.dtype, self.device)
+    return self._holding(Sum(self._contents.spec, self.device), dtype) if dtype in (None, *FLOATS) else NotImplemented
 
 
 @_handles(aten.copy_.default)
 def _copy(self: Any, source: Any, non_blocking: bool = False) -> Any:
-    if _summed_parts(self, source) is None or self.device != source.device:
+    if not _is_lazy(self) or (term := _term(self, source, 1)) is None:
         return NotImplemented
-    self._contents.parts = list(source._contents.parts)
+    self._contents.zero_()
+    self._contents.add_(term)
     return self
 
 
 @_handles(aten.zero_.default)
 def _zero(self: RowGradient) -> RowGradient:
-    self._contents.parts, self._contents.dense = [], None
+    self._contents.zero_()
     return self
+
+
+@_handles(aten.record_stream.default)
+def _record_stream(self: RowGradient, stream: Any) -> None:
+    """Its parts are recorded for each stream as that uses them."""
+    if (dense := self._contents.dense) is not None:
+        aten.record_stream(dense, stream)
 
 
 @_handles(aten.linalg_vector_norm.default)
 def _norm(self: RowGradient, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     if not _is_lazy(self) or ord not in NORM_RULES:
         return NotImplemented
-    gradient = self._contents.merged()
-    norm = ops.norm(gradient, self._contents.spec, float(ord)) if gradient else torch.zeros((), device=self.device)
-    return norm.to(dtype or self.dtype).reshape((1,) if keepdim else ())
+    return self._contents.read().norm(float(ord)).to(dtype or self.dtype).reshape((1,) if keepdim else ())
 
 
 @_handles(aten._foreach_zero_.default)
@@ -254,6 +322,11 @@ def _foreach_zero(tensors: list[Tensor]) -> None:
 def _foreach_mul(tensors: list[Tensor], factor: Any) -> None:
     for tensor in tensors:
         tensor.mul_(factor)
+
+
+@_handles(aten._foreach_neg.default)
+def _foreach_neg(tensors: list[Tensor]) -> list[Tensor]:
+    return [-tensor for tensor in tensors]
 
 
 @_handles(aten._foreach_norm.Scalar)
@@ -271,48 +344,18 @@ def _unscale(tensors: list[Any], found_inf: Tensor, inv_scale: Tensor) -> None:
         torch._amp_foreach_non_finite_check_and_unscale_(dense, found_inf, inv_scale)
 
 
-class Token(Tensor):
-    """An empty tensor that the lookup takes, so that its backward returns a `RowGradient`.
-
-    AOTAutograd traces a tensor subclass only below an op that has a subclass argument. This is that argument.
-    """
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    empty: Tensor
-
-    @staticmethod
-    def __new__(cls, inner: Tensor) -> "Token":
-        self = Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
-        self.empty = inner
-        return self
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Token(device='{self.device}')"
-
-    def _stable_hash_for_caching(self) -> str:
-        """The compile cache cannot see Python dispatch or autograd formulas, and would replay an outdated backward."""
-        return f"{_source_hash()} {self.device}"
-
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["empty"], None
-
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], context: None, size: Any, stride: Any) -> "Token":
-        return Token(inner["empty"])
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if op is torch.ops.opspack.tbe_lookup.default:
-            return op(*args[:4], None, *args[5:])
-        if op is torch.ops.opspack.tbe_table_grad.default:
-            output_grad, indices, offsets, per_sample_weights, _, spec, dtype = args
-            part = Part.of([output_grad, *ops.sort(indices, offsets, per_sample_weights, spec)])
-            return RowGradient(Contents(spec, [part]), dtype, output_grad.device)
-        args, kwargs = tree_map_only(Token, lambda token: token.empty, (args, kwargs or {}))
-        return tree_map_only(Tensor, Token, op(*args, **kwargs))
+def _step_fused_half(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """A fused stock optimizer unscales in its own kernel, which takes the gradient in the tables' dtype."""
+    half = any(isinstance(gradient, RowGradient) and gradient._contents.half for gradient in args[1])
+    if not half or args[0][0].dtype != torch.float16:
+        return NotImplemented
+    if kwargs.get("grad_scale") is not None:
+        raise NotImplementedError(
+            f"{op} would round the scaled gradient of fp16 tables to fp16; pass fused=False, or use opspack.optim"
+        )
+    return op(args[0], [gradient.to_dense().half() for gradient in args[1]], *args[2:], **kwargs)
 
 
-@functools.cache
-def _source_hash() -> str:
-    files = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+for _packet in aten._fused_adam_, aten._fused_adamw_, aten._fused_sgd_, aten._fused_adagrad_:
+    for _fused in _packet.default, _packet.tensor_lr:
+        _handles(_fused)(functools.partial(_step_fused_half, _fused))

@@ -13,10 +13,10 @@ from opspack.runtime.pages import prefer_huge
 from opspack.runtime.state_dicts import LoadsWhole, apart, is_distributed, separate
 from opspack.tbe import cache, checkpoint, direct, ops, residence, symbolic, variable_batch, views
 from opspack.tbe.conversion import describe_bags
-from opspack.tbe.gradient import Token
 from opspack.tbe.layout import FLOAT_NAMES, FLOATS, SPEC_ATTRIBUTE, Layout, Table, make_spec
 from opspack.tbe.observers import notify_observers, updating
 from opspack.tbe.records import Lookups
+from opspack.tbe.token import Token
 from opspack.transfer import host_memory
 
 IN_BACKWARD_HOOKS = WeakIdKeyDictionary()
@@ -127,6 +127,8 @@ class TableBatchedEmbedding(LoadsWhole):
         trains = not _is_exporting() and torch.is_grad_enabled() and weight.requires_grad
         if trains and not torch.compiler.is_compiling() and IN_BACKWARD_HOOKS.data and weight in IN_BACKWARD_HOOKS:
             _refuse_ddp(weight)
+        if trains and weight.dtype == torch.float16:
+            _fit_ddp(self._spec)
         token = self._token if trains and not torch.jit.is_tracing() else None  # A trace has dense gradients.
         name = FLOAT_NAMES.get(dtype := self.output_dtype or weight.dtype) or str(dtype)
         lookup = direct.lookup if unobserved(weight, indices, offsets, per_sample_weights) else ops.lookup
@@ -354,6 +356,19 @@ def ddp_awaits(parameter: Tensor) -> bool:
     """Whether this call runs inside a DistributedDataParallel that expects backward to reach `parameter`."""
     ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
     return ddp is not None and id(parameter) in map(id, ddp._module_parameters)
+
+
+def _fit_ddp(spec: str) -> None:
+    """DDP's buckets have the parameters' dtype. So under it, fp16 tables have an fp16 gradient like any parameter."""
+    ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    for weight in () if ddp is None else ddp._module_parameters:
+        if getattr(weight, SPEC_ATTRIBUTE, None) == spec and weight.grad_dtype != weight.dtype:
+            grad, weight.grad = weight.grad, None
+            weight.grad_dtype = weight.dtype
+            weight.grad = None if grad is None else grad.to(weight.dtype)
+
+
+_fit_ddp._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _refuse_ddp(weight: Tensor) -> None:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from opspack.meta import tbe as meta
 from opspack.runtime.dispatch import Backends
-from opspack.tbe import cache, cpu, cuda, reference
-from opspack.tbe.layout import Layout
+from opspack.tbe import cache, cpu, cuda, ownership, reference
+from opspack.tbe.layout import FLOAT_NAMES, Layout
 from opspack.tbe.records import Gradient, Lookups, Sorted, Target
 from opspack.tbe.rules import NORM_RULES, RULES, SETTINGS
 
@@ -177,6 +177,8 @@ def add_gradient(dense: Tensor, gradient: list[Tensor], spec: str) -> None:
 def setup_lookup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     weight, indices, offsets, per_sample_weights, ctx.token, ctx.spec, _ = inputs
     ctx.dtype = weight.dtype
+    if ctx.token is not None and type(output) is Tensor:
+        ownership.watch(ctx)
     # The tables are saved only if backward reads them, so that they may otherwise be updated before it runs.
     reads_tables = per_sample_weights is not None and per_sample_weights.requires_grad
     # A saved-tensor hook may copy what is saved, and a copy of cached tables lacks their newest rows.
@@ -192,16 +194,54 @@ def lookup_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             raise RuntimeError("the tables changed between a lookup and its backward(); call step() after backward()")
     of_tables = of_weights = None
     if ctx.needs_input_grad[0]:
-        of_tables = table_grad(grad, indices, offsets, per_sample_weights, ctx.token, ctx.spec, ctx.dtype)
+        # Only a dense gradient can be differentiated again.
+        nested = torch.is_grad_enabled() and (grad.requires_grad or ctx.needs_input_grad[3])
+        token = None if nested else ctx.token
+        of_tables = table_grad(grad, indices, offsets, per_sample_weights, token, ctx.spec, ctx.dtype)
     if weight is not None:
         of_weights = weights_grad(grad, weight, indices, offsets, ctx.spec).to(per_sample_weights.dtype)
     return of_tables, None, None, of_weights, None, None, None
 
 
+# The lookup is linear in the tables and in the per-sample weights, so the three ops are each other's derivatives.
+
+
+def _setup_table_grad(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, _, ctx.spec, _ = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _table_grad_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    output_grad, indices, offsets, weights = ctx.saved_tensors
+    tables, of_output_grad, of_weights = grad.to_dense().contiguous(), None, None
+    if ctx.needs_input_grad[0]:
+        of_output_grad = lookup(tables, indices, offsets, weights, None, ctx.spec, FLOAT_NAMES[output_grad.dtype])
+    if ctx.needs_input_grad[3]:
+        of_weights = weights_grad(output_grad, tables, indices, offsets, ctx.spec).to(weights.dtype)
+    return of_output_grad, None, None, of_weights, None, None, None
+
+
+def _setup_weights_grad(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.spec = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _weights_grad_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    output_grad, weight, indices, offsets = ctx.saved_tensors
+    of_output_grad = of_tables = None
+    if ctx.needs_input_grad[0]:
+        of_output_grad = lookup(weight, indices, offsets, grad, None, ctx.spec, FLOAT_NAMES[output_grad.dtype])
+    if ctx.needs_input_grad[1]:
+        of_tables = table_grad(output_grad, indices, offsets, grad, None, ctx.spec, weight.dtype)
+    return of_output_grad, of_tables, None, None, None
+
+
 lookup.register_fake(meta.lookup)
 lookup.register_autograd(lookup_backward, setup_context=setup_lookup)
 table_grad.register_fake(meta.table_grad)
+table_grad.register_autograd(_table_grad_backward, setup_context=_setup_table_grad)
 weights_grad.register_fake(meta.weights_grad)
+weights_grad.register_autograd(_weights_grad_backward, setup_context=_setup_weights_grad)
 sort.register_fake(meta.sort)
 merge.register_fake(meta.merge)
 norm.register_fake(meta.norm)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opspack.runtime.faults import report
+from opspack.runtime import faults as record
 from opspack.tbe import faults
 from opspack.tbe.arguments import batch_size
 from opspack.tbe.layout import Layout
@@ -35,7 +35,7 @@ def _features(layout: Layout, lookups: Lookups, reporting: bool = False) -> Iter
     batch, code, lengths = batch_size(layout, offsets), faults.first_code(layout), offsets.diff()
     outside = (offsets < 0) | (offsets > len(indices))
     if batch and (at := _first(outside | (offsets.diff(prepend=offsets[:1]) < 0))) is not None:
-        report(code + (faults.OFFSET_OUTSIDE if outside[at] else faults.OFFSET_DECREASES), at, int(offsets[at]))
+        record.report(code + (faults.OFFSET_OUTSIDE if outside[at] else faults.OFFSET_DECREASES), at, int(offsets[at]))
     for number, table in enumerate(layout.feature_tables):
         own_lengths = lengths[number * batch : (number + 1) * batch]
         samples = torch.repeat_interleave(own_lengths)
@@ -43,7 +43,7 @@ def _features(layout: Layout, lookups: Lookups, reporting: bool = False) -> Iter
         ids = indices[positions]
         good = (ids >= 0) & (ids < layout.tables[table].rows)
         if reporting and layout.bounds != "ignore" and (at := _first(~good & (ids != -1))) is not None:
-            report(code + faults.BAD_ID + table, int(positions[at]), int(ids[at]))
+            record.report(code + faults.BAD_ID + table, int(positions[at]), int(ids[at]))
             reporting = False
         samples = samples[good]
         factors = 1 / own_lengths[samples].float() if layout.pooling == "mean" else torch.ones_like(samples).float()

@@ -20,7 +20,7 @@ def _copy(dst: Tensor, src: Tensor, rows: Tensor | None, device: torch.device) -
         copy_rows(SYNC, dst, rows.to(device, non_blocking=device.type == "cuda"), src)
 
 
-@torch.library.custom_op("opspack::sync_buffer_", mutates_args=("dst",))
+@torch.library.custom_op("opspack::sync_buffer_", mutates_args=("dst",), tags=(torch.Tag.cudagraph_unsafe,))
 def sync_buffer_(dst: Tensor, src: Tensor, rows: Tensor | None, non_blocking: bool) -> None:
     meta.sync_buffer_(dst, src, rows, non_blocking)
     device = meta.kernel_device(dst, src)

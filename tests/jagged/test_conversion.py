@@ -153,14 +153,12 @@ def test_a_nested_view_pads_to_its_longest_segment(device, backend_name):
 
 
 @pytest.mark.gpu
-def test_a_captured_nested_view_needs_its_bound():
+def test_a_captured_nested_view_needs_no_bound():
     values, offsets = torch.ones(3, 2, device="cuda"), torch.tensor([0, 1, 3], device="cuda")
     jagged.jagged_to_nested(values, offsets, 2)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        with pytest.raises(RuntimeError, match="max_length is None"):
-            jagged.jagged_to_nested(values, offsets)
-        doubled = (jagged.jagged_to_nested(values, offsets, 2) * 2).values()
+        doubled = (jagged.jagged_to_nested(values, offsets) * 2).values()
     graph.replay()
     assert torch.equal(doubled, values * 2)
 

@@ -157,13 +157,14 @@ def test_buffers_may_be_reused_before_the_step(device):
     twin.check(optimizer)
 
 
-def test_overwritten_output_gradient_is_refused(device):
+def test_the_output_gradient_may_be_overwritten_before_the_step(device):
     module, optimizer, twin = start(device)
-    grad = torch.ones(8, 12, device=device)
-    module(*plain.draw(ROWS, 8, 5, device)).backward(grad)
+    batch, grad = plain.draw(ROWS, 8, 5, device), torch.ones(8, 12, device=device)
+    module(*batch).backward(grad)
+    twin(*batch).backward(grad.double())
     grad.zero_()
-    with pytest.raises(RuntimeError, match=r"changed in place after backward\(\)"):
-        optimizer.step()
+    optimizer.step()
+    twin.step()
     twin.check(optimizer)
 
 

@@ -1,0 +1,34 @@
+"""What code needs that keeps state across the replays of a CUDA graph."""
+
+from array import array
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from opspack.runtime import cuda, driver, faults
+from opspack.runtime.dispatch import type_of
+
+
+def capture_id(device: torch.device) -> int:
+    """A number for the capture that the current stream is in, which no other capture has. 0 if it is in none."""
+    if type_of(device) != "cuda" or not torch._C._cuda_isCurrentStreamCapturing():
+        return 0
+    with driver.setup(device.index) as api:
+        result = api.cuStreamGetCaptureInfo(torch._C._cuda_getCurrentRawStream(device.index))
+    driver.checked(result)
+    return int(result[2])
+
+
+def lasting(values: Sequence[float], device: torch.device) -> Tensor:
+    """An fp32 vector that is never freed. It is filled now, even during a capture, and no replay fills it again."""
+    address = driver.upload(device, array("f", values).tobytes())
+    interface = {"shape": (len(values),), "typestr": "<f4", "data": (address, False), "version": 2}
+    with torch.inference_mode(False):
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+
+
+def report_if(flag: Tensor, code: int) -> None:
+    """Queues a report of the fault `code`, which is made if the one bool in `flag` is set."""
+    cuda.kernel(flag.device, "common/report.cu", "report_if")(1, 32, flag.data_ptr(), faults.slot(flag.device), code)

@@ -1,0 +1,61 @@
+"""Whether a gradient that waits for the optimizer may keep a tensor, or must copy it.
+
+Autograd hands one output gradient to many nodes, and a dense parameter may take it as its `.grad`, which a
+`GradScaler`, clipping or the next backward then changes in place. Version counters miss some of those writes. So a
+tensor is kept only if no other tensor uses its storage.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opspack.runtime.eager import outside_dynamo
+
+_PRIVATE = "_opspack_private"
+
+
+def _users(tensor: Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+@functools.cache
+def _users_when_alone() -> int:
+    return _users(torch.empty(1, device="cpu"))
+
+
+def is_alone(alias: Tensor) -> bool:
+    """Whether nothing else can write to the memory of `alias`, a tensor that only the caller holds.
+
+    A storage that cannot be resized belongs to someone else, such as NumPy or a compiled function's CUDA graph.
+    """
+    return _users(alias) == _users_when_alone() and alias.untyped_storage().resizable()
+
+
+@outside_dynamo
+def _make_private(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor, ...] | None:
+    (gradient,) = gradients
+    if type(gradient) is not Tensor or torch.is_grad_enabled():
+        return None
+    alias = gradient.detach()
+    setattr(alias, _PRIVATE, True)
+    return (alias,)
+
+
+def watch(node: Any) -> None:
+    """Has autograd drop its own reference to the node's output gradient, so that the storage's count tells the rest."""
+    node.register_prehook(_make_private)
+
+
+def owned(gradient: Tensor) -> Tensor:
+    """The output gradient that a watched node was given, or a copy of it if anything else could change it."""
+    if (
+        getattr(gradient, _PRIVATE, False)
+        and gradient.stride(1) == 1
+        and not torch._C._len_torch_dispatch_stack()  # A mode may hold the tensor itself.
+        and is_alone(gradient)
+    ):
+        return gradient
+    return gradient.detach().clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,121 @@
+"""What a gradient that CUDA graphs write to refuses. `test_programs.py` has what it does."""
+
+import pytest
+import torch
+
+import opspack
+from opspack.tbe import replays
+from tests import graphs
+from tests.optim import programs
+from tests.optim.programs import HEADS, Trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*into a dense tensor", "ignore:.*AccumulateGrad node's stream")
+
+
+@pytest.fixture
+def sides(device, monkeypatch):
+    """The first has gradients of zeros, so a captured backward adds to them."""
+    graphs.install(monkeypatch, device)
+    ours = Trainer.of_opspack(device, "device", "SGD", False)
+    ours.static = ours.batch(0)
+    backward(ours)
+    ours.optimizer.zero_grad(set_to_none=False)
+    return ours, Trainer.plain(ours, "SGD", False)
+
+
+def backward(side):
+    side.backward(HEADS["alone"], getattr(side, "static", None) or side.batch(0))
+
+
+def captured(side, *actions):
+    with graphs.capture(side.device) as graph:
+        for action in actions:
+            action(side)
+    return graph
+
+
+def test_accumulating_two_replays_is_refused_until_the_gradient_is_zeroed(sides):
+    ours, dense = sides
+    graph = captured(ours, backward)
+    graph.replay()
+    graph.replay()
+    with pytest.raises(NotImplementedError, match="replaying one backward twice"):
+        ours.step()
+    programs.assert_same(ours, dense)
+    ours.optimizer.zero_grad(set_to_none=False)
+    graph.replay()
+    backward(dense)
+    for side in sides:
+        side.step()
+    programs.assert_same(ours, dense)
+
+
+@pytest.mark.parametrize("extra", ["a replay", "an eager backward"])
+def test_a_captured_step_reports_what_it_cannot_see(sides, extra):
+    ours, dense = sides
+    graph, step = captured(ours, backward), captured(ours, Trainer.step)
+    graph.replay()
+    graph.replay() if extra == "a replay" else backward(ours)
+    step.replay()
+    with pytest.raises(NotImplementedError, match="That step changed no row"):
+        graphs.check()
+    programs.assert_same(ours, dense)
+
+
+def test_a_view_between_replays_is_refused(sides):
+    ours, dense = sides
+    captured(ours, backward).replay()
+    with pytest.raises(NotImplementedError, match=r"work on grad.to_dense\(\) instead"):
+        ours.grad[:4]
+    backward(dense)
+    torch.testing.assert_close(ours.grad.to_dense().cpu(), dense.grad)
+
+
+def test_a_graph_may_make_its_own_gradient_dense(sides):
+    ours, dense = sides
+    ours.optimizer.zero_grad()
+    graph = captured(ours, backward, lambda side: side.grad[:8].fill_(1))
+    for _ in range(2):
+        graph.replay()
+        backward(dense)
+        dense.grad[:8].fill_(1)
+        for side in sides:
+            side.step()
+            side.optimizer.zero_grad(set_to_none=False)
+    programs.assert_same(ours, dense)
+
+
+def test_a_stock_optimizer_in_the_graph(sides):
+    ours, dense = sides
+    ours.optimizer = torch.optim.SGD(ours.model.parameters(), lr=0.125)
+    ours.optimizer.zero_grad()
+    graph = captured(ours, backward, Trainer.step)
+    for _ in range(2):
+        graph.replay()
+        dense.optimizer.zero_grad()
+        backward(dense)
+        dense.step()
+    programs.assert_same(ours, dense)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize(("dense", "cure"), [(False, r"capture backward\(\) too"), (True, "outside the graph")])
+def test_a_step_on_an_eager_gradient_is_not_captured(sides, dense, cure):
+    ours, _ = sides
+    backward(ours)
+    if dense:
+        ours.grad.clamp_(-1, 1)
+    with graphs.capture(ours.device), pytest.raises(NotImplementedError, match=cure):
+        ours.step()
+
+
+def test_the_number_of_captured_passes_is_limited(monkeypatch):
+    graphs.install(monkeypatch, "cpu")
+    module = opspack.TableBatchedEmbedding([opspack.Table("a", 2, 1)])
+    batch = torch.tensor([1]), torch.tensor([0, 1])
+    module(*batch).sum().backward()
+    with graphs.capture("cpu"):
+        for _ in range(replays.MAX_SLOTS - 1):
+            module(*batch).sum().backward()
+        with pytest.raises(NotImplementedError, match="255 backward passes"):
+            module(*batch).sum().backward()

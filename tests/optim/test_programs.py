@@ -5,6 +5,7 @@
 
 import contextlib
 import copy
+import gc
 import io
 import os
 
@@ -168,6 +169,8 @@ class Programs(RuleBasedStateMachine):
     def warm_up(self, head, seed):
         """Gives a batch to refill, and leaves gradients of zeros."""
         self.forget_gradients()
+        if self.device == "cuda":
+            gc.collect()  # A graph that is destroyed during a capture spoils it.
         batch = self.ours.batch(seed)
         with self.aside():
             self.ours.backward(head, batch)

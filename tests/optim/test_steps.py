@@ -100,7 +100,7 @@ def test_a_bad_id_leaves_a_function_with_cuda_graphs_usable():
         ours.backward(head, batch)
         torch.cuda.synchronize()
         try:
-            ours.step()
+            ours.optimizer.step()
         except IndexError:
             errors += 1
     assert errors == 1 and ours.optimizer.state[ours.model.tables.weight]["step"] == 4

@@ -148,8 +148,7 @@ class Ledger:
         for number, slot in self._slots.items():
             scaled = slot.total.use().copy().scale_(self._table[number, _FACTOR].clone())
             for i, (output_grad, (entries, scales, segments), factor) in enumerate(scaled.parts):
-                segments = segments.clone()
-                segments[:, 1].mul_(present[number])
-                scaled.parts[i] = Part(output_grad, (entries, scales, segments), factor)
+                # The starts go too: until its graph is first replayed, a slot's memory holds anything.
+                scaled.parts[i] = Part(output_grad, (entries, scales, segments * present[number]), factor)
             total.add_(scaled)
         return total

@@ -119,3 +119,15 @@ def test_the_number_of_captured_passes_is_limited(monkeypatch):
             module(*batch).sum().backward()
         with pytest.raises(NotImplementedError, match="255 backward passes"):
             module(*batch).sum().backward()
+
+
+def test_a_captured_step_ignores_the_memory_of_a_graph_that_was_never_replayed(sides):
+    ours, dense = sides
+    graph, _, step = captured(ours, backward), captured(ours, backward), captured(ours, Trainer.step)
+    for tensor in ours.grad._contents._held._slots[2].total.tensors():
+        tensor.fill_(123456789)
+    graph.replay()
+    step.replay()
+    backward(dense)
+    dense.step()
+    programs.assert_same(ours, dense)

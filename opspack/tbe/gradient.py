@@ -89,6 +89,17 @@ class RowGradient(Tensor):
         self._contents.addressed = self._memory("data_ptr()")
         return self._contents.addressed.data_ptr()
 
+    def storage(self) -> Any:
+        return self._memory("storage()").storage()
+
+    def share_memory_(self) -> "RowGradient":
+        if self.is_cpu:
+            self._contents.addressed = self._memory("share_memory_()").share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.is_cuda or ((dense := self._contents.dense) is not None and dense.is_shared())
+
     def numpy(self, *, force: bool = False) -> Any:
         return (self._memory("numpy()") if self.is_cpu else self.to_dense()).numpy(force=force)
 
@@ -353,7 +364,12 @@ def _step_fused_half(op: Any, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(
             f"{op} would round the scaled gradient of fp16 tables to fp16; pass fused=False, or use opspack.optim"
         )
-    return op(args[0], [gradient.to_dense().half() for gradient in args[1]], *args[2:], **kwargs)
+    # SGD makes its momentum like the gradient, so in fp32.
+    states = [state.half() for state in args[2]]
+    op(args[0], [gradient.to_dense().half() for gradient in args[1]], states, *args[3:], **kwargs)
+    for state, stepped in zip(args[2], states, strict=True):
+        state.copy_(stepped)
+    return None
 
 
 for _packet in aten._fused_adam_, aten._fused_adamw_, aten._fused_sgd_, aten._fused_adagrad_:

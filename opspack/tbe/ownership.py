@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
 from opspack.runtime.eager import outside_dynamo
 
@@ -34,10 +35,20 @@ def is_alone(alias: Tensor) -> bool:
     return _users(alias) == _users_when_alone() and alias.untyped_storage().resizable()
 
 
+def _has_other_hooks(node: Any) -> bool:
+    """They would be handed the alias itself, and might keep it. Only a handle shows a node's hooks."""
+    if not hasattr(node, "prehooks"):
+        return True
+    with node.register_hook(id) as handle:
+        return len(node.prehooks.hooks_dict_ref()) > 1 or len(handle.hooks_dict_ref()) > 1
+
+
 @outside_dynamo
 def _make_private(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor, ...] | None:
     (gradient,) = gradients
-    if type(gradient) is not Tensor or torch.is_grad_enabled():
+    if type(gradient) is not Tensor or torch.is_grad_enabled() or is_legacy_batchedtensor(gradient):
+        return None
+    if _has_other_hooks(torch._C._current_autograd_node()):
         return None
     alias = gradient.detach()
     setattr(alias, _PRIVATE, True)
@@ -46,7 +57,7 @@ def _make_private(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor, ...] | 
 
 def watch(node: Any) -> None:
     """Has autograd drop its own reference to the node's output gradient, so that the storage's count tells the rest."""
-    node.register_prehook(_make_private)
+    node.prehooks = node.register_prehook(_make_private)
 
 
 def owned(gradient: Tensor) -> Tensor:
@@ -58,4 +69,9 @@ def owned(gradient: Tensor) -> Tensor:
         and is_alone(gradient)
     ):
         return gradient
+    if is_legacy_batchedtensor(gradient):
+        raise NotImplementedError(
+            "the backward of a TableBatchedEmbedding takes one output gradient at a time; "
+            "pass is_grads_batched=False or vectorize=False, and loop"
+        )
     return gradient.detach().clone(memory_format=torch.contiguous_format)

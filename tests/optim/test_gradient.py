@@ -1,6 +1,7 @@
 """Whatever a program does with `.grad`, it gets what a dense gradient gives, or an error that says what to do."""
 
 import copy
+import functools
 import gc
 
 import pytest
@@ -52,6 +53,23 @@ def test_an_output_gradient_that_nothing_shares_is_not_copied(device, profiles):
     assert [module.weight.grad._contents.read().parts[0].output_grad.data_ptr()] == addresses
 
 
+@pytest.mark.parametrize("register", ["register_prehook", "register_hook"])
+def test_an_output_gradient_that_a_hook_of_the_node_keeps(device, register):
+    module, kept = plain.build([(2, 1)], device), []
+    output = module(torch.tensor([1], device=device), torch.tensor([0, 1], device=device))
+    getattr(output.grad_fn, register)(lambda *gradients: kept.extend(gradients[-1]))
+    (output * 3).sum().backward()
+    kept[0].zero_()
+    assert module.weight.grad.tolist()[:2] == [0, 3]
+
+
+def test_batched_output_gradients_are_refused():
+    module = plain.build([(2, 1)])
+    output = module(torch.tensor([1]), torch.tensor([0, 1]))
+    with pytest.raises(NotImplementedError, match="is_grads_batched=False"):
+        torch.autograd.grad(output, module.weight, torch.ones(3, 1, 1), is_grads_batched=True)
+
+
 def test_the_count_of_a_storages_users_means_what_it_did():
     alone = torch.zeros(3)
     assert ownership.is_alone(alone)
@@ -70,6 +88,8 @@ WRITES = {
     "numpy": lambda grad: grad.numpy().__imul__(3),
     "dlpack": lambda grad: torch.from_dlpack(grad).mul_(3),
     "set_": lambda grad: torch.empty(0).set_(grad).mul_(3),
+    "share_memory_": lambda grad: grad.mul_(2 + grad.is_shared()).share_memory_().mul_(2 + grad.is_shared()),
+    "storage": lambda grad: grad.storage().fill_(2),
     "itself": lambda grad: grad.add_(grad, alpha=2),
     "data": lambda grad: setattr(grad, "data", torch.ones(grad.shape)),
     "a vector of one": lambda grad: grad.mul_(torch.tensor([3.0])),
@@ -83,6 +103,7 @@ def process_group():
     dist.destroy_process_group()
 
 
+@pytest.mark.filterwarnings("ignore:TypedStorage")
 @pytest.mark.parametrize("write", WRITES)
 def test_writes_last(write, process_group):
     sides = pair("cpu")
@@ -196,13 +217,16 @@ def test_long_accumulation_still_knows_its_rows_and_keeps_max_gradient(device):
 
 @pytest.mark.parametrize("regularised", [False, True])
 @pytest.mark.parametrize(
-    "options", [{}, {"foreach": True}, {"fused": True}, {"weight_decay": 0.1, "maximize": True}], ids=str
+    "options",
+    [{}, {"foreach": True}, {"fused": True}, {"weight_decay": 0.1, "maximize": True}, {"fused": True, "momentum": 0.5}],
+    ids=str,
 )
-def test_stock_adam_on_fp16_tables(device, options, regularised):
+def test_stock_optimizers_on_fp16_tables(device, options, regularised):
+    stock = torch.optim.SGD if "momentum" in options else functools.partial(torch.optim.Adam, eps=0.01)
     module = plain.build([(rows, programs.DIM) for rows in programs.ROWS], device, dtype=torch.float16)
     dense = programs.PlainTables(module)
     for model in module, dense:
-        optimizer = torch.optim.Adam(model.parameters(), lr=0.1, eps=0.01, **options)
+        optimizer = stock(model.parameters(), lr=0.1, **options)
         for seed in range(2):
             loss = model(*(t.to(model.weight.device) for t in programs.draw_batch(seed))).sum()
             (loss + model.weight.square().sum() if regularised else loss).backward()

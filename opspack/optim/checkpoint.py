@@ -1,5 +1,6 @@
 """The optimizers' state dicts: `step`, and for tables `seed` and `tables.<name>.<state>`."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -16,14 +17,17 @@ FORMAT_VERSION = 1
 
 
 def save(optimizer: Optimizer, states: dict[Tensor, State]) -> dict[str, Any]:
-    entries = {parameter: optimizer.state[parameter] for parameter in states}
+    """It leaves out the state of parameters that a program has taken out of their groups."""
+    live = optimizer.state
+    shown = defaultdict(dict, {key: entry for key, entry in live.items() if not isinstance(key, Tensor)})
+    for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+        states[parameter].release()
+        shown[parameter] = {name: separate(view) for name, view in states[parameter].views().items()}
     try:
-        for parameter, state in states.items():
-            state.release()
-            optimizer.state[parameter] = {name: separate(view) for name, view in state.views().items()}
+        optimizer.state = shown
         return Optimizer.state_dict(optimizer)
     finally:
-        optimizer.state.update(entries)
+        optimizer.state = live
 
 
 def load(optimizer: Optimizer, states: dict[Tensor, State], state_dict: dict[str, Any]) -> None:

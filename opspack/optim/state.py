@@ -35,6 +35,7 @@ class LiveState(dict[str, Any]):
     """
 
     owner: "State | None" = None
+    buffered: frozenset[str] = frozenset()  # The other keys are a program's own.
 
     def _settle(self) -> None:
         if self.owner is not None and self.owner.on_host:
@@ -57,10 +58,11 @@ class LiveState(dict[str, Any]):
         return super().values()
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if isinstance(view := self.get(key), Tensor):
+        if key in self.buffered and isinstance(view := self.get(key), Tensor):
             view.copy_(torch.as_tensor(value).detach())
         else:
             super().__setitem__(key, value)
+            self.buffered -= {key}
             self.owner = None  # So the next step looks at it.
 
     def update(self, *args: Any, **kwargs: Any) -> None:
@@ -126,8 +128,8 @@ class State:
 
     def live(self, entry: dict[str, Any] | None = None) -> LiveState:
         """A new entry for `Optimizer.state`, with what else a program has put in `entry`."""
-        live = LiveState({**(entry or {}), **self.views()})
-        live.owner, self._entries = self, len(live)
+        live = LiveState({**(entry or {}), **(views := self.views())})
+        live.owner, live.buffered, self._entries = self, frozenset(views), len(live)
         return live
 
     def is_shown_by(self, entry: dict[str, Any] | None) -> bool:
@@ -183,6 +185,7 @@ class State:
                     f"{self.rule} took this parameter for a plain vector, but it holds tables, whose rows it would "
                     "miss; assign it to the module's weight, and make the optimizer afterwards"
                 )
+            self._check_shape(parameter)
             return partial(self._update_dense, RULES[rule], settings, parameter, _clamped(grad.to_dense(), limit))
         layout, touched = Layout.of(self.spec), None
         meta.check_weight(parameter, layout)
@@ -207,6 +210,16 @@ class State:
             )
         grad = _clamped(grad.to_dense(), limit)
         return partial(self._update_tables, RULES[rule], settings, layout, parameter, grad, touched, stochastic)
+
+    def _check_shape(self, parameter: Tensor) -> None:
+        if len(self.buffers) == 1:
+            return
+        made_for = self.buffers[1].shape
+        if made_for != (parameter.shape if RULES[self.rule].element_states else (len(_as_rows(parameter)),)):
+            raise ValueError(
+                f"a parameter now has the shape {list(parameter.shape)}, but its optimizer state has {list(made_for)}; "
+                "put a new Parameter in its place in param_groups, or make the optimizer again"
+            )
 
     def _update_rows(
         self,

@@ -212,3 +212,35 @@ def test_a_stock_optimizer_takes_over_from_one_that_updated_in_backward():
     module(*plain.draw([1], 1, 0, lengths=[[1]])).sum().backward()
     optimizer.step()
     assert module.table("t0")[0] == -1
+
+
+def test_a_programs_own_entry_in_the_state_is_replaced_and_not_written_to():
+    modules, optimizer, _ = two_modules("cpu")
+    first, second = torch.zeros(2), torch.ones(2)
+    for value in first, second:
+        optimizer.state[modules[0].weight]["saved"] = value
+        optimizer.step()
+    assert optimizer.state[modules[0].weight]["saved"] is second and not first.any()
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_a_parameter_taken_out_of_its_group_is_not_saved(forgets):
+    modules, optimizer, _ = two_modules("cpu")
+    optimizer.step()
+    del optimizer.param_groups[0]
+    if forgets:
+        del optimizer.state[modules[0].weight]
+    fresh = opspack.optim.Adagrad(modules[1].parameters())
+    fresh.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(list(fresh.state.values()), [optimizer.state[modules[1].weight]])
+
+
+@pytest.mark.parametrize("rule", ["Adagrad", "RowwiseAdagrad"])
+def test_a_parameter_that_has_changed_shape_stops_the_whole_step(rule):
+    first, second = (torch.nn.Parameter(torch.zeros(2, 2)) for _ in range(2))
+    optimizer = getattr(opspack.optim, rule)([first, second])
+    second.data = torch.zeros(3, 2)
+    (first.sum() + second.sum()).backward()
+    with pytest.raises(ValueError, match=r"now has the shape \[3, 2\]"):
+        optimizer.step()
+    assert not first.any()

@@ -27,7 +27,7 @@ class RowTracker:
             and not 1.
     """
 
-    def __init__(self, module: TableBatchedEmbedding, *, scan: bool = True) -> None:
+    def __init__(self, module: TableBatchedEmbedding, *, scan: bool = False) -> None:
         if not isinstance(module, TableBatchedEmbedding):
             raise TypeError(
                 f"module must be a TableBatchedEmbedding, got {type(module).__name__}; pass the trained one"

@@ -175,13 +175,22 @@ def test_writes_that_torch_does_not_report(device, place, dtype):
     assert tracker.take() == {}
 
 
+def test_by_default_take_reads_only_the_changed_rows():
+    trained = opspack.TableBatchedEmbedding([opspack.Table("t", 1000, 64)])
+    tracker = RowTracker(trained)
+    step(trained, opspack.optim.SGD(trained.parameters(), lr=0.1), (torch.tensor([3, 7]), torch.tensor([0, 2])))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert tracker.take()["t"][0].tolist() == [3, 7]
+    assert max(event.cpu_memory_usage for event in profile.events()) < trained.weight.nbytes / 10
+
+
 def test_made_on_meta_or_in_inference_mode():
     trained = opspack.TableBatchedEmbedding([opspack.Table("t", 5, 4)], device="meta")
-    tracker = RowTracker(trained)
+    tracker = RowTracker(trained, scan=True)
     trained.to_empty(device="cpu").reset_parameters()
     with torch.inference_mode():
         assert tracker.take()["t"][0].tolist() == [0, 1, 2, 3, 4]
-        other = RowTracker(trained)
+        other = RowTracker(trained, scan=True)
     trained.weight.data[4] = 9
     assert tracker.take()["t"][0].tolist() == other.take()["t"][0].tolist() == [1]
 
@@ -246,6 +255,6 @@ def test_a_graph_from_before_the_tracker():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step(trained, optimizer, batch)
-    tracker = RowTracker(trained)
+    tracker = RowTracker(trained, scan=True)
     graph.replay()
     assert publish(trained, served, tracker) == looked_up([batch])

@@ -114,18 +114,34 @@ def test_entries_outlive_the_memory_of_their_module():
     assert subprocess.run([sys.executable, "-c", OUTLIVES]).returncode == 0
 
 
+@pytest.mark.parametrize("kind", ["float", "quantized"])
+@pytest.mark.parametrize(
+    "share", [lambda m, _: m.share_memory(), lambda _, state: state[B].share_memory_()], ids=["module", "entry"]
+)
+def test_entries_stay_live_in_shared_memory(kind, share):
+    module = KINDS[kind]("cpu")
+    share(module, state := module.state_dict())
+    module.table("b").fill_(3)
+    assert state[B].is_shared() and (state[B] == 3).all() and state[B].untyped_storage().nbytes() == state[B].nbytes
+    assert not copy.deepcopy(state)[B].is_shared()
+
+
 def sum_entries(state, results):
     results.put({key: value.sum().item() for key, value in state.items()})
+    state[B].fill_(7)
+    state[B].sum().item()  # Waits for a GPU.
 
 
 def test_entries_reach_another_process(device):
-    state, context = KINDS["float"](device).state_dict(), torch.multiprocessing.get_context("spawn")
+    module = KINDS["float"](device)
+    state, context = module.state_dict(), torch.multiprocessing.get_context("spawn")
     for number, entry in enumerate(state.values()):
         entry.fill_(number + 1)
     process = context.Process(target=sum_entries, args=(state, results := context.Queue()))
     process.start()
     assert results.get(timeout=120) == {A: 40, B: 80, C: 63}
     process.join()
+    assert (module.table("b") == 7).all() and (state[B] == 7).all() and (module.table("a") == 1).all()
 
 
 SPOILERS = {

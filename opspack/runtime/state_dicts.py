@@ -6,10 +6,12 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import reduce_storage
 
 _strictly_loaded: ContextVar[nn.Module | None] = ContextVar("strictly_loaded", default=None)
 
@@ -37,16 +39,34 @@ def separate(view: Tensor) -> Tensor:
     if not _has_memory(entry) or not entry.is_contiguous():
         return entry
     whole, start = entry.untyped_storage(), int(entry.storage_offset()) * entry.element_size()
-    if entry.nbytes in (0, whole.nbytes()):
-        return entry
-    part = whole[start : start + entry.nbytes]
-    if entry.is_cuda:
-        vars(part)["_share_cuda_"] = _sharing_as_part(whole, start, entry.nbytes)
-    elif not whole.is_shared():
-        _parts_of(whole).add(part)
+    if entry.nbytes not in (0, whole.nbytes()):
+        _seat(entry, whole, start)
+    return entry
+
+
+def _seat(entry: Tensor, whole: torch.UntypedStorage, start: int) -> None:
+    part = _part(whole, start, entry.nbytes)
+    vars(part)["_opspack_entry"] = weakref.ref(entry)
     with torch.inference_mode(entry.is_inference()):
         entry.data = entry.new_empty(0).set_(part, 0, entry.shape, entry.stride())
-    return entry
+
+
+def _part(whole: torch.UntypedStorage, start: int, size: int) -> torch.UntypedStorage:
+    """A storage inside `whole`, which is shared with other processes as a piece of that."""
+    part = whole[start : start + size]
+    if whole.is_cuda:
+        vars(part)["_share_cuda_"] = _sharing_as_part(whole, start, size)
+        return part
+    vars(part).update(_opspack_span=(whole, start, size), is_shared=whole.is_shared, share_memory_=whole.share_memory_)
+    ForkingPickler.register(torch.UntypedStorage, _reduce)
+    if not whole.is_shared():
+        _parts_of(whole).add(part)
+    return part
+
+
+def _reduce(storage: torch.UntypedStorage) -> Any:
+    span = vars(storage).get("_opspack_span")
+    return reduce_storage(storage) if span is None else (_part, span)
 
 
 def _sharing_as_part(whole: torch.UntypedStorage, start: int, size: int) -> Callable[[], tuple[Any, ...]]:
@@ -68,11 +88,19 @@ def _parts_of(whole: torch.UntypedStorage) -> weakref.WeakSet[torch.UntypedStora
     return own["_opspack_parts"]
 
 
-def _share(whole: weakref.ref[torch.UntypedStorage], method: str) -> Any:
-    share = getattr(torch.UntypedStorage, method)
-    for part in list(vars(whole())["_opspack_parts"]):
+def _share(reference: weakref.ref[torch.UntypedStorage], method: str) -> Any:
+    """The entries then move to the new memory. Views that were taken of them keep a copy."""
+    share, whole = getattr(torch.UntypedStorage, method), reference()
+    parts = list(vars(whole)["_opspack_parts"])
+    for part in parts:
         share(part)
-    return share(whole())
+    handle = share(whole)
+    vars(whole)["_opspack_parts"].clear()
+    for part in parts:
+        entry = vars(part)["_opspack_entry"]()
+        if entry is not None and entry.untyped_storage() is part and entry.is_contiguous():
+            _seat(entry, *vars(part)["_opspack_span"][:2])
+    return handle
 
 
 def is_distributed(value: Any) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from opspack.runtime.state_dicts import dtype_problem, memory_problem
+from opspack.runtime.state_dicts import dtype_problem, is_distributed, memory_problem
 from opspack.tbe.layout import FLOATS, Layout
 from opspack.transfer import host_memory
 
@@ -120,6 +120,11 @@ def match(
 
 def check_assignment(found: Match, weight: Tensor, assign: bool) -> None:
     """The tables share one buffer, so they leave the meta device together."""
+    if assign and is_distributed(weight) and found.tables and assigned(found, weight) != (weight.device, weight.dtype):
+        found.errors.append(
+            "assign=True cannot move or convert tables that FSDP2 has sharded; "
+            "call to_empty(device=...) if they are on the meta device, and load without assign"
+        )
     empty = [name for name, values in found.tables.items() if values.is_meta]
     if assign and weight.is_meta and len(empty) < len(found.tables) and (absent := found.missing + empty):
         found.errors.append(f"assign=True on the meta device needs every table, but {absent} are missing or empty")

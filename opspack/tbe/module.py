@@ -10,8 +10,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from opspack.meta import tbe as meta
 from opspack.runtime.eager import refuse_tangents, unobserved
 from opspack.runtime.pages import prefer_huge
-from opspack.runtime.state_dicts import LoadsWhole, apart, is_distributed, separate
-from opspack.tbe import cache, checkpoint, direct, ops, residence, symbolic, variable_batch, views
+from opspack.runtime.state_dicts import LoadsWhole, apart, separate
+from opspack.tbe import cache, checkpoint, direct, ops, residence, shards, symbolic, variable_batch, views
 from opspack.tbe.conversion import describe_bags
 from opspack.tbe.layout import FLOAT_NAMES, FLOATS, SPEC_ATTRIBUTE, Layout, Table, make_spec
 from opspack.tbe.observers import notify_observers, updating
@@ -137,11 +137,12 @@ class TableBatchedEmbedding(LoadsWhole):
     def table(self, name: str) -> Tensor:
         """A live `[rows, dim]` view of one table. It is detached, so it may be written to.
 
-        With `location="host"` it is a CPU tensor, which is current until the next lookup or update.
+        With `location="host"` it is a CPU tensor, which is current until the next lookup or update. If FSDP2 has
+        sharded the weight across ranks, it is a read-only copy, which all ranks must ask for together.
         """
         number = self._layout.number(name)
         checkpoint.watch_optimizers()
-        return self._layout.view(self._settled_weight(), number)
+        return shards.read_only(self._layout.view(self._settled_weight(), number))
 
     @torch._disable_dynamo
     def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
@@ -177,9 +178,10 @@ class TableBatchedEmbedding(LoadsWhole):
     def reset_parameters(self) -> None:
         """Draws each table uniformly from within 1 / sqrt(rows) of zero, as DLRM does."""
         residence.release(self.weight)
-        self._layout.clear_gaps(self.weight.detach())
-        for table in self._layout.split(self.weight.detach()):
-            table.uniform_(-(len(table) ** -0.5), len(table) ** -0.5)
+        with shards.writing(self.weight.detach()) as flat:
+            self._layout.clear_gaps(flat)
+            for table in self._layout.split(flat):
+                table.uniform_(-(len(table) ** -0.5), len(table) ** -0.5)
         notify_observers(self.weight, None)
 
     def extra_repr(self) -> str:
@@ -208,9 +210,6 @@ class TableBatchedEmbedding(LoadsWhole):
         residence.release(self.weight)
         return residence.on_host(self.weight)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)  # Unless this is overridden, FSDP2 goes around `register_parameter`.
-
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name != "weight" or not isinstance(param, nn.Parameter) or param is self._parameters.get(name):
             return super().register_parameter(name, param)
@@ -220,11 +219,6 @@ class TableBatchedEmbedding(LoadsWhole):
         self._set_weight(param)
 
     def _check_weight(self, weight: Tensor) -> None:
-        if is_distributed(weight):
-            raise NotImplementedError(
-                "the weight of a TableBatchedEmbedding cannot be sharded as a DTensor; pass "
-                "ignored_params={module.weight} to fully_shard and all_reduce its gradient, or shard with TorchRec"
-            )
         if (spec := getattr(weight, SPEC_ATTRIBUTE, None)) is not None:
             # A row cache serves the features of one module.
             fits = spec == self._spec if self._on_host else Layout.of(spec).tables == self._layout.tables
@@ -246,9 +240,7 @@ class TableBatchedEmbedding(LoadsWhole):
         """Sets up what a copy or a conversion of the weight loses."""
         weight = self.weight
         checkpoint.MODULES.add(self)
-        vars(weight).setdefault(
-            SPEC_ATTRIBUTE, self._spec
-        )  # Another module may share the weight, and have had it first.
+        vars(weight).setdefault(SPEC_ATTRIBUTE, self._spec)  # Another module may have had the weight first.
         setattr(weight, residence.HOST_ATTRIBUTE, self._on_host)
         # GradScaler refuses fp16 gradients. A RowGradient only carries the label, so this costs no memory.
         weight.grad_dtype = torch.float32 if weight.dtype == torch.float16 else weight.dtype
@@ -290,7 +282,7 @@ class TableBatchedEmbedding(LoadsWhole):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         checkpoint.watch_optimizers()
         settled = self._settled_weight()
-        tables = self._layout.split(self.weight if keep_vars else settled)
+        tables = self._layout.split(shards.gathered(self.weight if keep_vars else settled))
         for table, view in zip(self._layout.tables, tables, strict=True):
             destination[prefix + checkpoint.key(table.name)] = view if keep_vars else separate(view)
 
@@ -318,9 +310,10 @@ class TableBatchedEmbedding(LoadsWhole):
             return
         if assign:
             self._convert(*checkpoint.assigned(found, self.weight))
-        flat = self._settled_weight()
-        copies = apart([(layout.view(flat, layout.number(name)), values) for name, values in found.tables.items()])
-        with updating(self.weight, None), torch.inference_mode(flat.is_inference()):
+        settled = self._settled_weight()
+        with updating(self.weight, None), torch.inference_mode(settled.is_inference()), shards.writing(settled) as flat:
+            pairs = [(layout.view(flat, layout.number(name)), shards.plain(own)) for name, own in found.tables.items()]
+            copies = apart(pairs)
             layout.clear_gaps(flat)
             for target, values in copies:
                 target.copy_(values)

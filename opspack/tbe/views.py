@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from opspack.tbe.layout import Table
 
@@ -60,6 +61,7 @@ class TableWeight(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     _table: str | None = None  # Without a name it refuses nothing.
+    _parameter = False
 
     @staticmethod
     def of(view: Tensor, name: str | None) -> Tensor:
@@ -68,6 +70,15 @@ class TableWeight(Tensor):
         weight = Tensor._make_subclass(TableWeight, view)
         weight._table = name
         return weight
+
+    @property
+    def _is_param(self) -> bool:
+        """A compiled function's first call runs under a mode that rejects any subclass but an `nn.Parameter`."""
+        return self._parameter or is_in_torch_dispatch_mode(include_infra_modes=False)
+
+    @_is_param.setter
+    def _is_param(self, value: bool) -> None:
+        self._parameter = value
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
         self.requires_grad = mode
@@ -88,7 +99,7 @@ class TableWeight(Tensor):
 
     def _plain(self) -> Tensor:
         plain = super().detach()
-        kind = nn.Parameter if isinstance(self, nn.Parameter) else Tensor.requires_grad_
+        kind = nn.Parameter if self._parameter else Tensor.requires_grad_
         return kind(plain, self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -69,6 +69,8 @@ def test_a_tables_weight_is_an_ordinary_tensor_to_others():
         assert type(other) is torch.Tensor and torch.equal(other, expected)
     assert isinstance(copy.deepcopy(layer).weight, nn.Parameter)
     assert torch.equal(torch.compile(lambda: module.tables.t1.weight * 2, backend="aot_eager")(), expected * 2)
+    product = torch.compile(lambda rows: rows @ rows.T, fullgraph=True, backend="aot_eager")
+    assert torch.equal(product(weight), expected @ expected.T) and not isinstance(weight, nn.Parameter)
     assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(torch.arange(9)), expected)
     layer(torch.tensor([0])).sum().backward()
     torch.optim.SGD(layer.parameters(), lr=1).step()
@@ -144,12 +146,7 @@ def mesh():
     dist.destroy_process_group()
 
 
-def test_fully_shard_is_refused_and_its_cure_works(mesh):
-    module = plain.build(SHAPES)
-    old = module.weight
-    with pytest.raises(NotImplementedError, match="ignored_params"):
-        fully_shard(module, mesh=mesh)
-    assert module.weight is old
+def test_fully_shard_may_ignore_the_weight(mesh):
     model = nn.Sequential(plain.build(SHAPES), nn.Linear(8, 2))
     fully_shard(model, mesh=mesh, ignored_params={model[0].weight})
     model.load_state_dict({key: torch.ones_like(value) for key, value in model.state_dict().items()})

@@ -147,7 +147,7 @@ def test_entries_reach_another_process(device):
 SPOILERS = {
     "meta device": lambda value: value.to("meta"),
     "sparse": lambda value: value.to_sparse(),
-    "torch.int32": lambda value: value.int(),
+    "torch.int8": lambda value: value.to(torch.int8),
     "torch.complex64": lambda value: value.to(torch.complex64),
     "shape|got torch.uint8": lambda value: value[1:],
 }
@@ -236,10 +236,25 @@ def test_assign_refuses_a_dtype_that_it_cannot_keep():
             module.load_state_dict({key: value.double() for key, value in module.state_dict().items()}, assign=True)
 
 
-@pytest.mark.parametrize(("saved", "own"), [(torch.int64, torch.int32), (torch.float32, torch.int32)])
-def test_a_pair_refuses_to_truncate(saved, own):
+@pytest.mark.parametrize(
+    ("number", "saved", "own"),
+    [
+        (2**31, torch.int64, torch.int32),
+        (2**24 + 1, torch.int64, torch.float32),
+        (-1, torch.int8, torch.uint8),
+        (0.5, torch.float32, torch.int32),
+    ],
+)
+def test_a_pair_refuses_to_truncate(number, saved, own):
     with pytest.raises(RuntimeError, match=f"is {saved}, but it is loaded into {own}"):
-        HostDeviceBufferPair(3, own).load_state_dict(HostDeviceBufferPair(3, saved).state_dict())
+        HostDeviceBufferPair(1, own).load_state_dict({"contents": torch.tensor([number], dtype=saved)})
+
+
+def test_whole_numbers_that_fit_are_loaded():
+    module, pair = KINDS["float"]("cpu"), HostDeviceBufferPair(3, torch.int32)
+    module.load_state_dict({A: torch.arange(40).view(5, 8)}, strict=False)
+    pair.load_state_dict({"contents": torch.arange(3)})
+    assert module.table("a").flatten().tolist() == list(range(40)) and pair.host.tolist() == [0, 1, 2]
 
 
 def test_quantized_bytes_are_not_floats():

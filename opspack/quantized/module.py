@@ -91,10 +91,9 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """Looks up a batch, with the arguments and the result of `TableBatchedEmbedding.forward`."""
-        node = symbolic.record(self, "_forward", indices, offsets, per_sample_weights)
-        return self._forward(indices, offsets, per_sample_weights) if node is None else node
+        return symbolic.call(self, "_look_up_batch", indices, offsets, per_sample_weights)
 
-    def _forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None) -> Tensor:
+    def _look_up_batch(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None) -> Tensor:
         if per_sample_weights is not None and per_sample_weights.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
                 "QuantizedTableBatchedEmbedding has no gradient, but per_sample_weights has requires_grad=True; "
@@ -110,11 +109,11 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         Of duplicates the last wins. A bad row is an error: on the CPU nothing is written, and on CUDA it is skipped,
         and raised by a later call or by `opspack.check()`. Both tensors are moved to the tables' device.
         """
-        self._write(name, rows, values, False)
+        symbolic.call_in_place(self, "_write", name, rows, values, False)
 
     def update_packed_rows(self, name: str, rows: Tensor, packed: Tensor) -> None:
         """`update_rows` for uint8 `[N, bytes]` rows that are in the table's format already."""
-        self._write(name, rows, packed, True)
+        symbolic.call_in_place(self, "_write", name, rows, packed, True)
 
     def load_packed(self, name: str, packed: Tensor) -> None:
         """Fills a table with uint8 `[rows, bytes]` as FBGEMM's inference module packs them."""
@@ -152,7 +151,7 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         return f"[{', '.join(shown + more)}], features={len(plain.feature_tables)}, pooling={plain.pooling!r}"
 
     @property
-    def _module(self) -> "QuantizedTableBatchedEmbedding":
+    def _fx_root(self) -> "QuantizedTableBatchedEmbedding":
         return self
 
     def _entries(self, name: str) -> dict[str, Tensor]:
@@ -167,8 +166,6 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         return self._numbers[name] if name in self._numbers else self._layout.plain.number(name)
 
     def _write(self, name: str, rows: Tensor, values: Tensor, packed: bool) -> None:
-        if symbolic.record(self, "_write", name, rows, values, packed, in_place=True) is not None:
-            return
         weight = self.weight
         for argument, tensor in ("rows", rows), ("packed" if packed else "values", values):
             if not isinstance(tensor, Tensor):

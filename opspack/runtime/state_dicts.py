@@ -123,16 +123,20 @@ def memory_problem(name: str, value: Tensor, target: Tensor | None) -> str | Non
 
 def dtype_problem(name: str, value: Tensor, dtype: torch.dtype) -> str | None:
     """Floats may be rounded, as in any module. No other cast may change what a number is."""
-    kinds = [(own.is_floating_point, own.is_complex) for own in (value.dtype, dtype)]
-    if value.dtype == dtype or (kinds[0] == kinds[1] and (any(kinds[0]) or _holds(dtype, value.dtype))):
+    if value.dtype == dtype or _casts_well(value, dtype):
         return None
     return f"{name} is {value.dtype}, but it is loaded into {dtype}; convert it, if its numbers are meant as they are"
 
 
-def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    if torch.bool in (wide, narrow):
-        return narrow == torch.bool
-    return torch.iinfo(wide).min <= torch.iinfo(narrow).min and torch.iinfo(narrow).max <= torch.iinfo(wide).max
+def _casts_well(value: Tensor, dtype: torch.dtype) -> bool:
+    if value.is_floating_point() or value.is_complex():
+        return dtype.is_complex or (dtype.is_floating_point and not value.is_complex())
+    if value.dtype in (torch.uint8, torch.int8) and dtype.is_floating_point:  # These may be quantized rows.
+        return False
+    if value.is_meta:
+        return True
+    cast = value.to(dtype)
+    return torch.equal(cast.to(value.dtype), value) and bool((cast == value).all())  # The last sees a lost sign.
 
 
 def apart(copies: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:

@@ -43,10 +43,21 @@ def refuse_view_among(parameters: list[Tensor]) -> None:
             )
 
 
-def refuse_views(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def refuse_views(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs before any optimizer's step, which would skip a view of a table in silence."""
-    for group in () if torch.compiler.is_compiling() else optimizer.param_groups:
-        refuse_view_among(group["params"])
+    groups = () if torch.compiler.is_compiling() else optimizer.param_groups
+    others = [tensor for group in groups for tensor in group["params"] if not isinstance(tensor, nn.Parameter)]
+    closure = kwargs.get("closure", args[1] if len(args) == 2 else None)
+    if not (callable(closure) and any(map(is_table_view, others))):
+        refuse_view_among(others)
+        return None
+
+    def checked() -> Any:  # The closure may give the view a gradient.
+        loss = closure()
+        refuse_view_among(others)
+        return loss
+
+    return (args, {**kwargs, "closure": checked}) if "closure" in kwargs else ((args[0], checked), kwargs)
 
 
 def watch_optimizers() -> None:

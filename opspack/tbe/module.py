@@ -107,10 +107,9 @@ class TableBatchedEmbedding(LoadsWhole):
             rank, then by feature, a `[bags, dim]` block each.
         """
         batch = indices, offsets, per_sample_weights, batch_size_per_feature_per_rank
-        node = symbolic.record(self, "_forward", *batch)
-        return self._forward(*batch) if node is None else node
+        return symbolic.call(self, "_look_up_batch", *batch)
 
-    def _forward(
+    def _look_up_batch(
         self,
         indices: Tensor,
         offsets: Tensor,
@@ -173,7 +172,7 @@ class TableBatchedEmbedding(LoadsWhole):
     @property
     def tables(self) -> views.Tables:
         """The `Table`s, as a sequence. `tables.<name>.weight` is `table(name)`, as the state dict's keys say."""
-        return views.Tables(self._layout.tables, lambda name: {"weight": self.table(name)})
+        return views.Tables(self._layout.tables, self._entries)
 
     def reset_parameters(self) -> None:
         """Draws each table uniformly from within 1 / sqrt(rows) of zero, as DLRM does."""
@@ -192,12 +191,15 @@ class TableBatchedEmbedding(LoadsWhole):
         return f"[{', '.join(shown + more)}], features={len(layout.feature_tables)}, pooling={layout.pooling!r}{place}"
 
     @property
-    def _module(self) -> "TableBatchedEmbedding":
+    def _fx_root(self) -> "TableBatchedEmbedding":
         return self
 
     @property
     def _layout(self) -> Layout:
         return Layout.of(self._spec)
+
+    def _entries(self, name: str) -> dict[str, Tensor]:
+        return {"weight": self.table(name)}
 
     def _allocate(self, like: Tensor) -> Tensor:
         shape = (self._layout.numel,)

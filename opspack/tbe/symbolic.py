@@ -9,18 +9,21 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 
 def call(module: nn.Module, method: str, *arguments: Any) -> Any:
-    return getattr(module, method)(*arguments)
+    """Runs or records `method`. A traced model is traced again as it is unpickled."""
+    node = _record(module, method, *arguments)
+    return getattr(module, method)(*arguments) if node is None else node
 
 
 @torch.fx.node.has_side_effect
 def call_in_place(module: nn.Module, method: str, *arguments: Any) -> None:
-    call(module, method, *arguments)
+    if _record(module, method, *arguments, in_place=True) is None:
+        getattr(module, method)(*arguments)
 
 
-def record(module: nn.Module, method: str, *arguments: Any, in_place: bool = False) -> Any:
+def _record(module: nn.Module, method: str, *arguments: Any, in_place: bool = False) -> Any:
     """A node that calls `method` of the module itself, or `None` if nothing that it reads is being traced.
 
-    So the traced model keeps the module, with its cache and its state dict. The module needs the property `_module`,
+    So the traced model keeps the module, with its cache and its state dict. The module needs the property `_fx_root`,
     by which the graph reaches it when it is the root.
     """
     if torch.compiler.is_compiling() or not is_fx_symbolic_tracing():
@@ -29,5 +32,5 @@ def record(module: nn.Module, method: str, *arguments: Any, in_place: bool = Fal
     if proxy is None and not isinstance(proxy := module.weight, Proxy):  # type: ignore[assignment]
         return None
     tracer: Any = proxy.tracer
-    owner = tracer.create_proxy("get_attr", tracer.path_of_module(module) or "_module", (), {})
+    owner = tracer.create_proxy("get_attr", tracer.path_of_module(module) or "_fx_root", (), {})
     return tracer.create_proxy("call_function", call_in_place if in_place else call, (owner, method, *arguments), {})

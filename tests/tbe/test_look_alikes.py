@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -85,6 +86,20 @@ def test_a_stock_optimizer_refuses_a_view(device, view, options):
     assert is_table_view(tensor) and not is_table_view(tensor.clone()) and not is_table_view(module.weight)
     with pytest.raises(ValueError, match=r"view of a table.*the module's parameters\(\)"):
         torch.optim.SGD([tensor]).step()
+
+
+def test_a_closure_may_give_a_view_its_gradient():
+    module = plain.build(SHAPES)
+    view, expected = module.table("t1").requires_grad_(), module.table("t1") - 1
+    with pytest.raises(ValueError, match="view of a table"):
+        torch.optim.SGD([view], lr=1).step(lambda: module(*plain.draw(ROWS, 2, 3)).sum().backward())
+    torch.optim.SGD([view], lr=1).step(closure=lambda: view.sum().backward())
+    assert torch.equal(module.table("t1"), expected)
+
+
+def test_tables_may_be_pickled():
+    module = plain.build(SHAPES)
+    assert list(pickle.loads(pickle.dumps(module.tables))) == list(module.tables)
 
 
 def test_a_frozen_layer_on_a_table_may_be_in_an_optimizer():

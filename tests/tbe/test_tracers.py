@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -51,6 +52,15 @@ def test_fx(device, kind, nested):
     assert not nested or traced.state_dict().keys() == model.state_dict().keys()
 
 
+@pytest.mark.parametrize("kind", ["float", "quantized"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_traced_model_is_traced_again(kind, nested):
+    model = Model(build(kind, "cpu")) if nested else build(kind, "cpu")
+    traced = fx.symbolic_trace(model)
+    for again in fx.symbolic_trace(traced), pickle.loads(pickle.dumps(traced)):
+        assert_same(again, model, "cpu")
+
+
 def test_fx_with_batch_sizes_and_with_constant_ids():
     batch = plain.draw(ROWS, 2, 3)
     for call in lambda module, *own: module(*own, None, [[3, 4], [5, 2]]), lambda module, *_: module(*batch):
@@ -63,7 +73,7 @@ def test_fx_keeps_an_update():
         module.update_rows("t0", rows, values)
         return values
 
-    traced = fx.symbolic_trace(Model(build("quantized", "cpu"), call))
+    traced = fx.symbolic_trace(fx.symbolic_trace(Model(build("quantized", "cpu"), call)))
     traced.graph.eliminate_dead_code()
     traced.recompile()
     traced(torch.tensor([3]), torch.full((1, 8), 2.0))

@@ -17,14 +17,18 @@ from opspack.optim.state import State
 from opspack.runtime import faults, interrupts
 from opspack.runtime.eager import outside_dynamo, unobserved
 from opspack.tbe.checkpoint import refuse_view_among, refuse_views
+from opspack.tbe.gradient import fit_half_tables
 from opspack.tbe.module import IN_BACKWARD_HOOKS
 from opspack.tbe.parts import CLAMPED
 
+_OWN_HOOKS = {id(refuse_views), id(fit_half_tables)}
+
 
 def _has_global_hooks() -> bool:
-    """Our own does not count: these optimizers refuse a view of a table as they are given it."""
-    pre_hooks = _global_optimizer_pre_hooks
-    return bool(_global_optimizer_post_hooks or (pre_hooks and list(pre_hooks.values()) != [refuse_views]))
+    """Our own do not count: only stock optimizers need them."""
+    return bool(_global_optimizer_post_hooks) or not _OWN_HOOKS.issuperset(
+        map(id, _global_optimizer_pre_hooks.values())
+    )
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -59,13 +63,15 @@ class RowOptimizer(torch.optim.Optimizer):
     def _add_states(self, parameters: list[Tensor]) -> None:
         refuse_view_among(parameters)
         # The seed comes from torch's without drawing from it, so that making an optimizer shifts no other random value.
-        seeds = enumerate(parameters, torch.initial_seed() + (len(self._states) << 32))
+        new = [parameter for parameter in parameters if parameter not in self._states]
+        seeds = enumerate(new, torch.initial_seed() + (len(self._states) << 32))
         with torch.inference_mode(False):
             self._states |= {parameter: State(parameter, self._rule, seed % 2**63) for seed, parameter in seeds}
 
     def _connect(self, group: Group, parameters: list[Tensor]) -> None:
         for parameter in parameters:
-            self.state[parameter] = self._states[parameter].live()
+            if parameter not in self.state:  # Or the next step takes over what a program has put there.
+                self.state[parameter] = self._states[parameter].live()
             group.settings(parameter.device)
             if self._states[parameter].spec is None:
                 continue
@@ -101,7 +107,7 @@ class RowOptimizer(torch.optim.Optimizer):
                     state.take_over(entry or {})
                     self.state[parameter] = state.live(entry)
 
-    def _update(self, due: list[tuple[Tensor, Any]]) -> None:
+    def _update(self, due: list[tuple[Tensor, Any]], frees: bool = False) -> None:
         """If it raises, no parameter has changed, and it can be called again. Ctrl-C takes effect as it ends."""
         with faults.postponed():
             updates = []
@@ -114,6 +120,8 @@ class RowOptimizer(torch.optim.Optimizer):
             with interrupts.deferred():
                 for update in updates:
                     update()
+                for parameter, _ in due if frees else ():
+                    parameter.grad = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, and returns the result of `closure` if there is one."""
@@ -174,8 +182,9 @@ class RowOptimizer(torch.optim.Optimizer):
         return {name: getattr(self, name) for name in ("defaults", "param_groups", "_states", "_in_backward")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "state": defaultdict(dict)})
-        for group in self.param_groups:
+        """Programs also call it with a new `state` alone, to reset an optimizer."""
+        super().__setstate__({"state": getattr(self, "state", defaultdict(dict)), **state})
+        for group in self.param_groups if "_states" in state else ():
             self._connect(group, group["params"])  # type: ignore[arg-type]
 
 
@@ -187,8 +196,7 @@ def _groups_with(optimizer: torch.optim.Optimizer, weight: Tensor) -> list[dict[
 def _update_in_backward(owner: "weakref.ref[RowOptimizer]", weight: Tensor) -> None:
     if (optimizer := owner()) is not None:
         optimizer._follow()
-        optimizer._update([(weight, group) for group in _groups_with(optimizer, weight)])
-        weight.grad = None
+        optimizer._update([(weight, group) for group in _groups_with(optimizer, weight)], frees=True)
     # A stock optimizer tells no one that it has taken the tables over. This search runs once.
     elif any(issubclass(type(o), torch.optim.Optimizer) and _groups_with(o, weight) for o in gc.get_objects()):
         IN_BACKWARD_HOOKS.pop(weight).remove()

@@ -28,6 +28,12 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.flatten(1) if tensor.ndim > 1 else tensor.reshape(-1, 1)
 
 
+def _fits(value: Any, view: Tensor) -> bool:
+    """Whether it broadcasts. If not, it may be meant for another parameter, which is to get the entry."""
+    sizes = zip(reversed(getattr(value, "shape", ())), reversed(view.shape), strict=False)
+    return all(size in (1, own) for size, own in sizes)
+
+
 class LiveState(dict[str, Any]):
     """A parameter's entry in `Optimizer.state`. Kernels keep their buffers, so an assignment copies into one.
 
@@ -58,7 +64,7 @@ class LiveState(dict[str, Any]):
         return super().values()
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if key in self.buffered and isinstance(view := self.get(key), Tensor):
+        if key in self.buffered and isinstance(view := self.get(key), Tensor) and _fits(value, view):
             view.copy_(torch.as_tensor(value).detach())
         else:
             super().__setitem__(key, value)

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opspack.runtime import faults
 from opspack.runtime.eager import outside_dynamo
 from opspack.tbe import cache, observers
 from opspack.tbe.contents import Contents
-from opspack.tbe.layout import FLOATS, Layout
+from opspack.tbe.layout import FLOATS, SPEC_ATTRIBUTE, Layout
 from opspack.tbe.parts import Sum
 from opspack.tbe.rules import NORM_RULES
 
@@ -41,6 +42,8 @@ class RowGradient(Tensor):
         shape = (Layout.of(contents.spec).numel,)
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=contents.device)
         self._contents = contents
+        if contents.half:
+            _watch_optimizers()
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -353,6 +356,21 @@ def _unscale(tensors: list[Any], found_inf: Tensor, inv_scale: Tensor) -> None:
         gradient.mul_(inv_scale)
     if dense := [t.to_dense() if isinstance(t, RowGradient) else t for t in tensors if not _is_lazy(t)]:
         torch._amp_foreach_non_finite_check_and_unscale_(dense, found_inf, inv_scale)
+
+
+def fit_half_tables(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """A hook or a regulariser may leave fp16 tables a plain fp32 gradient, which a stock optimizer cannot take."""
+    for group in () if torch.compiler.is_compiling() else optimizer.param_groups:
+        for weight in group["params"]:
+            if weight.dtype == torch.float16 and (spec := getattr(weight, SPEC_ATTRIBUTE, None)) is not None:
+                grad = weight.grad
+                if type(grad) is Tensor and grad.dtype == torch.float32 and not (grad.is_sparse or grad.requires_grad):
+                    weight.grad = RowGradient(Contents(Sum.exposing(spec, grad.contiguous()), half=True), grad.dtype)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(fit_half_tables)
 
 
 def _step_fused_half(op: Any, *args: Any, **kwargs: Any) -> Any:

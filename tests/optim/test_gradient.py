@@ -215,21 +215,23 @@ def test_long_accumulation_still_knows_its_rows_and_keeps_max_gradient(device):
         assert module.table("t0").flatten().tolist() == expected
 
 
-@pytest.mark.parametrize("regularised", [False, True])
+@pytest.mark.parametrize("extra", [None, "a regulariser", "a hook"])
 @pytest.mark.parametrize(
     "options",
     [{}, {"foreach": True}, {"fused": True}, {"weight_decay": 0.1, "maximize": True}, {"fused": True, "momentum": 0.5}],
     ids=str,
 )
-def test_stock_optimizers_on_fp16_tables(device, options, regularised):
+def test_stock_optimizers_on_fp16_tables(device, options, extra):
     stock = torch.optim.SGD if "momentum" in options else functools.partial(torch.optim.Adam, eps=0.01)
     module = plain.build([(rows, programs.DIM) for rows in programs.ROWS], device, dtype=torch.float16)
     dense = programs.PlainTables(module)
     for model in module, dense:
         optimizer = stock(model.parameters(), lr=0.1, **options)
+        if extra == "a hook":
+            model.weight.register_hook(lambda grad: grad.clamp(-1, 1))
         for seed in range(2):
             loss = model(*(t.to(model.weight.device) for t in programs.draw_batch(seed))).sum()
-            (loss + model.weight.square().sum() if regularised else loss).backward()
+            (loss + model.weight.square().sum() if extra == "a regulariser" else loss).backward()
             optimizer.step()
             optimizer.zero_grad()
     used = module._layout.split

@@ -163,6 +163,7 @@ def test_a_view_of_one_table_is_refused():
 
 RESETS = {
     "a new dict": lambda optimizer: setattr(optimizer, "state", defaultdict(dict)),
+    "__setstate__": lambda optimizer: optimizer.__setstate__({"state": defaultdict(dict)}),
     "clear": lambda optimizer: optimizer.state.clear(),
     "clear each": lambda optimizer: [entry.clear() for entry in optimizer.state.values()],
     "zero in place": lambda optimizer: [t.zero_() for entry in optimizer.state.values() for t in entry.values()],
@@ -244,3 +245,48 @@ def test_a_parameter_that_has_changed_shape_stops_the_whole_step(rule):
     with pytest.raises(ValueError, match=r"now has the shape \[3, 2\]"):
         optimizer.step()
     assert not first.any()
+
+
+@pytest.mark.parametrize("kept", [4, 2])
+def test_state_that_is_handed_to_a_new_parameter(kept):
+    results = []
+    for optimizers in opspack.optim, torch.optim:
+        optimizer = optimizers.Adagrad([old := torch.nn.Parameter(torch.ones(4))])
+        old.sum().backward()
+        optimizer.step()
+        new = optimizer.param_groups[0]["params"][0] = torch.nn.Parameter(old.detach()[:kept].clone())
+        entry = optimizer.state[new] = optimizer.state.pop(old)
+        entry["sum"] = entry["sum"][:kept] * 3
+        new.sum().backward()
+        optimizer.step()
+        results.append(new)
+    torch.testing.assert_close(*results)
+
+
+def test_a_group_that_is_added_again_keeps_its_state():
+    modules, optimizer, _ = two_modules("cpu")
+    optimizer.step()
+    optimizer.add_param_group(optimizer.param_groups.pop())
+    optimizer.step()
+    assert [optimizer.state[module.weight]["step"] for module in modules] == [2, 2]
+
+
+def test_tables_taken_out_of_an_optimizer_that_updates_in_backward_keep_their_gradient():
+    module = plain.build([(2, 1)])
+    optimizer = opspack.optim.SGD(module.parameters(), in_backward=True)
+    optimizer.param_groups[0]["params"].clear()
+    module(*plain.draw([1], 1, 0, lengths=[[1]])).sum().backward()
+    assert module.weight.grad.tolist()[:2] == [1, 0]
+
+
+def test_ctrl_c_in_an_update_in_backward_leaves_no_gradient_to_apply_twice(monkeypatch):
+    module = plain.build([(2, 1)])
+    optimizer = opspack.optim.SGD(module.parameters(), in_backward=True)
+    monkeypatch.setattr(prepared.Updater, "__call__", lambda *_: signal.raise_signal(signal.SIGINT))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            module(*plain.draw([1], 1, 0, lengths=[[1]])).sum().backward()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert optimizer.param_groups[0]["params"][0].grad is None

@@ -37,7 +37,7 @@ sanitize: $(VENV)/.dev
 # driver's functions by calls that may fail. The kernels with mangled names are torch's, which only initcheck must see.
 # These tests launch every kernel, on good and bad input. The others spend many minutes in torch's own kernels.
 GPU_TESTS ?= tests/differential tests/*/test_errors.py tests/*/test_lookup.py tests/tbe/test_bad_input.py \
-  tests/tbe/test_variable_batch.py tests/tbe/test_prepared.py tests/jagged/test_conversion.py tests/sparse/test_values.py \
+  tests/tbe/test_variable_batch.py tests/tbe/test_plans.py tests/jagged/test_conversion.py tests/sparse/test_values.py \
   tests/quantized/test_update.py tests/quantized/test_codec.py tests/transfer/test_masked.py
 sanitize-gpu: $(GPU_TOOLS)
 $(GPU_TOOLS): $(VENV)/.dev

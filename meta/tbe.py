@@ -40,16 +40,14 @@ def _expect_contiguous(**tensors: Tensor) -> None:
 
 
 def _length(name: str, tensor: Tensor, device: torch.device) -> int:
-    """Of a vector of integers. Here and below, the usual case takes no further call: every lookup passes through."""
-    if tensor.dtype not in _INTEGERS or tensor.ndim != 1 or tensor.device != device:
-        _expect(name, tensor, _INTEGERS, (None,), device)
+    """Of a vector of integers."""
+    _expect(name, tensor, _INTEGERS, (None,), device)
     return tensor.numel()
 
 
 def check_weight(weight: Tensor, layout: Layout) -> None:
-    if weight.dtype not in FLOATS or weight.stride() != (1,) or (weight.numel() != layout.numel) is not False:
-        _expect("weight", weight, FLOATS, (layout.numel,), weight.device)
-        _expect_contiguous(weight=weight)
+    _expect("weight", weight, FLOATS, (layout.numel,), weight.device)
+    _expect_contiguous(weight=weight)
 
 
 def _check_count(what: str, count: int) -> None:
@@ -73,8 +71,7 @@ def output_shape(
 ) -> tuple[int, int]:
     count, bags = _length("indices", indices, device), _length("offsets", offsets, device) - 1
     features = len(layout.feature_tables)
-    if type(total := count + bags) is not int or total > MAX_LOOKUPS or bags < 0 or bags % features:
-        _check_batch(count, bags, features)
+    _check_batch(count, bags, features)
     if weights is not None:
         if not layout.pooled:
             raise ValueError(

@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 
 import opspack
 from opspack.runtime import dispatch
+from opspack.runtime.plans import runner
 from tests import emulator
 
 settings.register_profile(
@@ -23,6 +24,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)
+    runner.forget()  # Plans hold kernels, and tests replace backends.
     yield
     torch.compiler.reset()
     opspack.check()

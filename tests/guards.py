@@ -7,6 +7,8 @@ import os
 import pytest
 import torch
 
+from tests import plans
+
 MARGIN = 4096  # Bytes.
 POISON = 0xFF  # NaN in every floating dtype.
 
@@ -30,7 +32,7 @@ def guarding():
         empty = torch.empty(0, dtype=dtype, device=device)
         return empty.set_(buffers[-1].untyped_storage(), MARGIN // dtype.itemsize, shape)
 
-    with pytest.MonkeyPatch.context() as patch:
+    with plans.directly(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.Tensor, "new_empty", new_empty)
         yield
     for buffer in buffers:

@@ -14,6 +14,22 @@ using u32 = unsigned int;
 using i64 = long long;
 using u64 = unsigned long long;
 
+// A launcher names the fields of a kernel's struct, and defines CHECK_FIELDS(A) as a CHECK_FIELD for each and a
+// CHECK_COUNT. So all kernels of a file take one struct.
+#ifndef CHECK_FIELDS
+#define CHECK_FIELDS(A)
+#endif
+#ifdef __CUDACC__
+#define OFFSET_OF(A, field) ((u64)__INTADDR__(&((A*)0)->field))
+#else
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+#define OFFSET_OF(A, field) __builtin_offsetof(A, field)
+#endif
+#define CHECK_FIELD(A, field, number)                                          \
+  static_assert(OFFSET_OF(A, field) == 8 * number && sizeof(((A*)0)->field) == 8, \
+                "the launcher has " #field " as 8-byte field " #number ", but the struct does not");
+#define CHECK_COUNT(A, count) static_assert(sizeof(A) == 8 * count, "the struct has fields that the launcher lacks");
+
 struct Half {
   u16 bits;
 };

@@ -8,6 +8,7 @@
 // CPU_KERNEL(name, Args) { ... } reads its arguments from `a`, and the number of torch's threads from `threads`.
 // Allocate outside `parallel_for` only: a failure there becomes a MemoryError, and one inside would end the process.
 #define CPU_KERNEL(name, Args)                           \
+  CHECK_FIELDS(Args)                                     \
   static void name##_body(const Args& a, int threads);   \
   extern "C" int name(const Args* args, int threads) {   \
     try {                                                \

@@ -10,6 +10,7 @@
 // resident blocks of `threads` threads on a multiprocessor.
 #ifdef __CUDACC__
 #define CUDA_KERNEL(name, Args, threads, blocks)                                                          \
+  CHECK_FIELDS(Args)                                                                                      \
   extern "C" __global__ void __launch_bounds__(threads, (threads) * (blocks) > kResidentThreads           \
                                                             ? kResidentThreads / (threads) : (blocks)) \
       name(const __grid_constant__ Args a)

@@ -3,6 +3,8 @@ struct Args {
   unsigned* out;
 };
 
+static_assert((unsigned long long)__INTADDR__(&((Args*)0)->out) == 0);
+
 extern "C" __global__ void probe(const __grid_constant__ Args a) {
   const auto peers = [](auto x) { return __match_any_sync(0xffffffffu, x); };
   __builtin_assume(__isGlobal(a.out));

@@ -2,6 +2,7 @@
 // decodes kRun rows.
 #include "quantized/lanes.cuh"
 
+constexpr int kThreads = 128;
 constexpr int kRun = 4;
 
 // Decodes the lookups [begin, end), at most kRun, which belong to one feature, or, unless `in_bags`, to none.
@@ -29,7 +30,7 @@ INLINE void decode_rows(const LookupArgs& a, int number, bool in_bags, u32 begin
   }
 }
 
-CUDA_KERNEL(quantized_forward_unpooled, LookupArgs, 128, 6) {
+CUDA_KERNEL(quantized_forward_unpooled, LookupArgs, kThreads, 6) {
   const auto& lookups = a.lookups;
   const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x, features = a.layout.feature_count;
   for (i64 bag = thread; bag < features * lookups.batch; bag += i64(gridDim.x) * blockDim.x) lookups.bag(bag);

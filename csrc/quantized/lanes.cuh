@@ -9,13 +9,13 @@
 #include "common/pack.cuh"
 #include "quantized/lookup.h"
 
-constexpr int kMostColumns = 16;
+constexpr int kMostColumns = 16, kFloatColumns = 8;
 
 template <int Kind>
 struct Lane {
   static constexpr int kFormat = Kind / 2, kBits = element_bits(kFormat);
   static constexpr bool kInteger = is_integer(kFormat);
-  static constexpr int kColumns = kInteger ? kMostColumns : 8;
+  static constexpr int kColumns = kInteger ? kMostColumns : kFloatColumns;
   static constexpr int kChunkColumns = greater(8, 32 / kBits), kChunks = kColumns / kChunkColumns;
   static constexpr int kChunkWords = kChunkColumns * kBits / 32, kLoadWords = Kind % 2 ? 4 : 1;
   static constexpr int kDepth = kFormat == kFp32 ? 2 : 4;  // Rows that a lane group has in flight.

@@ -17,7 +17,6 @@ INLINE u64 reserve(u64* counter, u32 amount) {
 }
 
 #include "tbe/cache.h"
-#include "tbe/sorted.h"
 
 static_assert(kThreads == kAges);
 
@@ -66,16 +65,3 @@ CUDA_KERNEL(tbe_cache_replace, CacheArgs, kThreads, 4) {
 }
 
 CUDA_KERNEL(tbe_cache_settle, CacheArgs, kThreads, 4) { settle(a, first_item(), item_stride()); }
-
-struct OrderArgs {
-  const Entry* order;
-  const u64* span;
-  const i64 *rows, *slots;
-  i64 *sorted_rows, *sorted_slots;
-};
-
-CUDA_KERNEL(tbe_cache_order, OrderArgs, kThreads, 4) {
-  for (u64 i = first_item(); i < a.span[1]; i += item_stride()) {
-    a.sorted_rows[i] = a.rows[a.order[i].source], a.sorted_slots[i] = a.slots[a.order[i].source];
-  }
-}

@@ -23,6 +23,9 @@ struct Round {
   u32 ages[2][kAges];  // Of clean slots, and of dirty ones.
 };
 
+constexpr int kRoundWords = 6 + kAges;
+static_assert(sizeof(Round) == 8 * kRoundWords);
+
 // A GPU translates host addresses more slowly than it moves rows, and neighbours share a translation. So moves are
 // sorted by `keys`, the top bits of their rows.
 struct Moves {

@@ -1,7 +1,7 @@
 // Forward without pooling. The work is cut by lookup, never by bag: a warp copies `a.split` (1 to 32) rows.
 #include "tbe/lookup.cuh"
 
-CUDA_KERNEL(tbe_forward_unpooled, LookupArgs, 128, 8) {
+CUDA_KERNEL(tbe_forward_unpooled, LookupArgs, kBagThreads, 8) {
   const auto& lookups = a.lookups;
   const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x, features = a.layout.feature_count;
   for (i64 bag = thread; bag < features * lookups.batch; bag += i64(gridDim.x) * blockDim.x) lookups.bag(bag);

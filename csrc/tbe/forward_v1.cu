@@ -1,7 +1,7 @@
 // Pooled forward, v1: a lane group per bag. It has no set-up, and adds up each bag in the order of its lookups.
 #include "tbe/lookup.cuh"
 
-CUDA_KERNEL(tbe_forward_v1, LookupArgs, 128, 8) {
+CUDA_KERNEL(tbe_forward_v1, LookupArgs, kBagThreads, 8) {
   const OwnBag bag(a);
   with_vector(bag.feature.dim, [&](auto vector) {
     constexpr int V = decltype(vector)::kValue;

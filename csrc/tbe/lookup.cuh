@@ -5,6 +5,8 @@
 #include "tbe/lanes.cuh"
 #include "tbe/lookup.h"
 
+constexpr int kBagThreads = 128;  // In a block of the kernels that do not share out work by `share.cuh`.
+
 // Rows that a lane group has in flight. A row that is read element by element takes a register for each.
 template <int V>
 constexpr int kDepthFor = V > 1 ? 4 : sizeof(WEIGHT) == 2 ? 3 : 2;

@@ -2,4 +2,6 @@
 #include "common/cuda.cuh"
 #include "tbe/merge.h"
 
-CUDA_KERNEL(tbe_merge, MergeArgs, 256, 4) { merge_item(a, i64(blockIdx.x) * blockDim.x + threadIdx.x); }
+constexpr int kThreads = 256;
+
+CUDA_KERNEL(tbe_merge, MergeArgs, kThreads, 4) { merge_item(a, i64(blockIdx.x) * blockDim.x + threadIdx.x); }

@@ -22,7 +22,7 @@ struct SortArgs {
   TileBins* tile_counts;  // [block][thread]
   Bins* bundle_counts;    // [bundle][thread] for this pass; zeroed beforehand.
   i64 bundle_bits;        // log2 of the tiles in a bundle.
-  i64 pass;
+  i64 pass_number;
 };
 
 // A table's entries go back and forth between two buffers, and end in `sorted`.
@@ -154,9 +154,9 @@ struct Tile {
   u32 number, tiles, start, count;
 
   INLINE Tile(const SortArgs& a, const Extent& extent) : extent(extent), digits(extent.rows) {
-    const u32 size = a.pass == 0 ? extent.size : a.sorted.segments[extent.table].count;
+    const u32 size = a.pass_number == 0 ? extent.size : a.sorted.segments[extent.table].count;
     number = blockIdx.x - first_block(extent);
-    tiles = extent.size == 0 || a.pass >= digits.passes ? 0 : ceil_div(size, kTile);
+    tiles = extent.size == 0 || a.pass_number >= digits.passes ? 0 : ceil_div(size, kTile);
     start = number * kTile;
     count = number < tiles ? lesser(kTile, size - start) : 0;
   }
@@ -198,7 +198,7 @@ CUDA_KERNEL(tbe_sort_count, SortArgs, kThreads, 6) {
   const Tile tile(a, a.extents[blockIdx.x]);
   if (tile.count == 0) return;
   tile.publish(a,
-               count_entries(input_of(a, tile.extent, a.pass).entries + tile.start, tile.count, tile.digits, a.pass));
+               count_entries(input_of(a, tile.extent, a.pass_number).entries + tile.start, tile.count, tile.digits, a.pass_number));
 }
 
 CUDA_KERNEL(tbe_sort_move, SortArgs, kThreads, 3) {
@@ -218,9 +218,9 @@ CUDA_KERNEL(tbe_sort_move, SortArgs, kThreads, 3) {
   }
   u32 kept;
   earlier += totals.prefix(kept);
-  if (a.pass == 0 && tile.number == 0 && threadIdx.x == 0) a.sorted.segments[tile.extent.table].count = kept;
-  move_tile(input_of(a, tile.extent, a.pass).from(tile.start), tile.count, input_of(a, tile.extent, a.pass + 1),
-            tile.digits, a.pass, [&](Bins, Bins) { return earlier; });
+  if (a.pass_number == 0 && tile.number == 0 && threadIdx.x == 0) a.sorted.segments[tile.extent.table].count = kept;
+  move_tile(input_of(a, tile.extent, a.pass_number).from(tile.start), tile.count, input_of(a, tile.extent, a.pass_number + 1),
+            tile.digits, a.pass_number, [&](Bins, Bins) { return earlier; });
 }
 
 #endif

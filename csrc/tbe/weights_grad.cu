@@ -1,7 +1,7 @@
 // The gradient of per-sample weights: each row's dot product with the gradient of its bag. A lane group per bag.
 #include "tbe/lookup.cuh"
 
-CUDA_KERNEL(tbe_weights_grad, LookupArgs, 128, 6) {
+CUDA_KERNEL(tbe_weights_grad, LookupArgs, kBagThreads, 6) {
   const OwnBag bag(a);
   const int group = 1 << group_bits(bag.feature.dim);
   const float factor = pooling_factor(bag.range.size());

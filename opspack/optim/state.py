@@ -10,8 +10,7 @@ from torch import Tensor
 from opspack.meta import tbe as meta
 from opspack.optim.group import Group
 from opspack.runtime import graphs, pages
-from opspack.runtime.eager import unobserved
-from opspack.tbe import cache, checkpoint, observers, ops, prepared, residence
+from opspack.tbe import cache, checkpoint, observers, ops, residence
 from opspack.tbe.gradient import RowGradient
 from opspack.tbe.layout import SPEC_ATTRIBUTE, Layout
 from opspack.tbe.parts import Sum
@@ -82,7 +81,6 @@ class LiveState(dict[str, Any]):
 class State:
     """Flat buffers for the kernels: the step count and seed, the rule's states per element, then its state per row."""
 
-    _updater: prepared.Updater | None = None
     _entries = 0  # How many its `LiveState` has, unless a program has removed some.
 
     def __init__(self, parameter: Tensor, rule: str, seed: int) -> None:
@@ -114,8 +112,7 @@ class State:
             self._cache.flush()
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: value for name, value in vars(self).items() if name != "_updater"}
-        return {**kept, "_cache": None, "on_host": False}  # `follow` takes the copy back to the host.
+        return {**vars(self), "_cache": None, "on_host": False}  # `follow` takes the copy back to the host.
 
     def views(self, for_kernels: bool = False) -> dict[str, Tensor]:
         """Live views of the buffers, as `Optimizer.state` and the state dict show them: by table name, for tables."""
@@ -240,12 +237,7 @@ class State:
             self.buffers[0][0].add_(1)
             return
         with observers.updating(weight, Sorted(*gradient[1:4])):
-            if unobserved(weight, gradient[0]) and gradient[0].device == weight.device:
-                self._updater = self._updater or prepared.Updater(layout.spec)
-                self._updater(weight, self.buffers, gradient, settings, rule, stochastic)
-            else:
-                with torch.no_grad():
-                    ops.update_(weight, self.buffers, gradient, settings, layout.spec, rule, stochastic)
+            ops.update_(weight.detach(), self.buffers, gradient, settings, layout.spec, rule, stochastic)
 
     @torch.no_grad()
     def _update_dense(self, rule: Rule, settings: Tensor, parameter: Tensor, grad: Tensor) -> None:

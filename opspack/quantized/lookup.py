@@ -1,9 +1,7 @@
 """The lookup over packed rows: the op and its backends."""
 
-import ctypes
 import functools
 import math
-import struct
 
 import torch
 from torch import Tensor
@@ -11,17 +9,20 @@ from torch import Tensor
 from opspack.meta import quantized as meta
 from opspack.quantized import codec
 from opspack.quantized.layout import PackedLayout
-from opspack.runtime import cpu, cuda, driver
+from opspack.runtime import cpu, cuda, descriptors
 from opspack.runtime.dispatch import Backends
+from opspack.runtime.fields import Fields
+from opspack.runtime.integers import ceil_div, maximum, minimum, scaled
+from opspack.runtime.operators import operator
+from opspack.runtime.sources import constants
 from opspack.tbe import arguments, reference
 from opspack.tbe.cuda import shared_blocks
 from opspack.tbe.records import Lookups
 
-# These mirror constants of the CUDA kernels.
-_THREADS = 128
-_UNPOOLED_THREADS, _UNPOOLED_RUN = 128, 4
-_INTEGER_COLUMNS, _FLOAT_COLUMNS = 16, 8
-
+_POOLED, _UNPOOLED = constants("quantized/forward.cu"), constants("quantized/forward_unpooled.cu")
+_STORAGE = descriptors.Record(
+    "quantized/lookup.h", "Storage", start="q", stride="I", kind="B", group_bits="B", slices="H"
+)
 _STEPS = 32
 
 
@@ -33,10 +34,10 @@ class _Shape:
         self.kinds = self.formats = self.slices = self.group_bits = lanes = 0
         for table, dim in zip(layout.plain.feature_tables, layout.plain.feature_dims, strict=True):
             format, start, stride = layout.formats[table], layout.starts[table], layout.strides[table]
-            columns = _FLOAT_COLUMNS if format.dtype else _INTEGER_COLUMNS
+            columns = _POOLED.kFloatColumns if format.dtype else _POOLED.kMostColumns
             kind = 2 * format.number + (format.dtype is not None and stride % 16 == 0)
             group_bits, slices = min(((dim - 1) // columns).bit_length(), 5), -(-dim // (32 * columns))
-            records.append(struct.pack("qIBBH", start, stride, kind, group_bits, slices))
+            records.append(_STORAGE.pack(start=start, stride=stride, kind=kind, group_bits=group_bits, slices=slices))
             self.kinds |= 1 << kind
             self.formats |= 1 << format.number
             self.slices += slices
@@ -45,18 +46,21 @@ class _Shape:
         self.lanes_per_lookup = lanes / len(records)
         self.output_vector = math.gcd(8, *layout.plain.feature_dims)
         self.storage = b"".join(records)  # `Storage` of `lookup.h`, for each feature.
-        self.host_storage = ctypes.create_string_buffer(self.storage, len(self.storage) + 16)  # Long enough to align.
 
 
 _shape = functools.cache(_Shape)
 
 
+def _fields(layout: PackedLayout, lookups: Lookups, weight: Tensor, output: Tensor, split: int) -> Fields:
+    fields = arguments.lookup_fields(layout.plain, lookups, reporting=True)
+    storage = descriptors.address(weight.device, _shape(layout).storage)
+    return {**fields, "storage": storage, "weight": weight, "output": output, "split": split}
+
+
 def _on_cpu(layout: PackedLayout, lookups: Lookups, weight: Tensor, output: Tensor) -> None:
-    shape, plain = _shape(layout), layout.plain
-    macros = {"OUTPUT": output.dtype, "FORMATS": shape.formats, **arguments.lookup_macros(plain, lookups)}
-    kernel = cpu.kernel("quantized/lookup.cpp", "quantized_forward", POOLED=plain.pooled, **macros)
-    fields = arguments.lookup_fields(plain, lookups, reporting=True)
-    kernel(*fields, ctypes.addressof(shape.host_storage), weight.data_ptr(), output.data_ptr(), 0)
+    plain, fields = layout.plain, _fields(layout, lookups, weight, output, 0)
+    macros = {"OUTPUT": output.dtype, "FORMATS": _shape(layout).formats, **arguments.lookup_macros(plain, lookups)}
+    cpu.kernel("quantized/lookup.cpp", "quantized_forward", fields, POOLED=plain.pooled, **macros)()
 
 
 def _on_cuda(layout: PackedLayout, lookups: Lookups, weight: Tensor, output: Tensor) -> None:
@@ -65,18 +69,16 @@ def _on_cuda(layout: PackedLayout, lookups: Lookups, weight: Tensor, output: Ten
         raise ValueError(f"weight starts {weight.data_ptr() % 16} bytes past a multiple of 16; pass weight.clone()")
     count, bags = lookups.indices.shape[0], lookups.offsets.shape[0] - 1
     if plain.pooled:
-        split = shared_blocks(device, (count + bags) * shape.lanes_per_lookup, shape.slices, _STEPS)
-        name, threads, blocks = "forward", _THREADS, split + shape.slices if bags else 0
+        split = shared_blocks(device, scaled(count + bags, shape.lanes_per_lookup), shape.slices, _STEPS)
+        name, threads, blocks = "forward", _POOLED.kThreads, split + shape.slices if bags else 0
     else:
-        name, threads, split = "forward_unpooled", _UNPOOLED_THREADS, shape.group_bits
-        lanes = -(-count // _UNPOOLED_RUN) << split
-        blocks = max(-(-lanes // threads), min(-(-bags // threads), cuda.multiprocessors(device)))
+        name, threads, split = "forward_unpooled", _UNPOOLED.kThreads, shape.group_bits
+        lanes = ceil_div(count, _UNPOOLED.kRun) << split
+        blocks = maximum(ceil_div(lanes, threads), minimum(ceil_div(bags, threads), cuda.multiprocessors(device)))
     macros = {"OUTPUT": output.dtype, "KINDS": shape.kinds, **arguments.lookup_macros(plain, lookups)}
-    kernel = cuda.kernel(
-        device, f"quantized/{name}.cu", f"quantized_{name}", OUTPUT_VECTOR=shape.output_vector, **macros
-    )
-    fields = *arguments.lookup_fields(plain, lookups, reporting=True), driver.constant(device, shape.storage)
-    kernel(blocks, threads, *fields, weight.data_ptr(), output.data_ptr(), split)
+    macros["OUTPUT_VECTOR"] = shape.output_vector
+    fields = _fields(layout, lookups, weight, output, split)
+    cuda.kernel(device, f"quantized/{name}.cu", f"quantized_{name}", fields, **macros)(blocks, threads)
 
 
 def _reference(layout: PackedLayout, lookups: Lookups, weight: Tensor, output: Tensor) -> None:
@@ -95,7 +97,8 @@ def _reference(layout: PackedLayout, lookups: Lookups, weight: Tensor, output: T
 _backends = Backends(_on_cuda, _on_cpu, _reference)
 
 
-def run(
+@operator("quantized_lookup", meta.lookup)
+def op(
     weight: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -107,7 +110,3 @@ def run(
     output = meta.lookup(weight, indices, offsets, per_sample_weights, spec, output_dtype)
     _backends(weight.device, PackedLayout.of(spec), Lookups.of(indices, offsets, per_sample_weights), weight, output)
     return output
-
-
-op = torch.library.custom_op("opspack::quantized_lookup", run, mutates_args=())
-op.register_fake(meta.lookup)

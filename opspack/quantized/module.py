@@ -100,8 +100,7 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
                 "call it under torch.no_grad(), or pass per_sample_weights.detach()"
             )
         weight = self.weight
-        run = lookup.run if unobserved(weight, indices, offsets, per_sample_weights) else lookup.op
-        return run(weight, indices, offsets, per_sample_weights, self._spec, name_output_dtype(self.output_dtype))
+        return lookup.op(weight, indices, offsets, per_sample_weights, self._spec, name_output_dtype(self.output_dtype))
 
     def update_rows(self, name: str, rows: Tensor, values: Tensor) -> None:
         """Quantizes `[N, dim]` float `values` and writes them to `[N]` `rows` of a table, in place.

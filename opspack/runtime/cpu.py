@@ -1,16 +1,19 @@
 """Loads C++ kernels and calls them through ctypes.
 
 A kernel is `extern "C" int name(const Args*, int threads)`, as `CPU_KERNEL` in `csrc/common/cpu.h` declares it.
-Every field of `Args` is 8 bytes wide: a pointer or an `i64`.
 """
 
 import ctypes
 import functools
 import struct
+from typing import Any
 
 import torch
 
 from opspack.runtime import cxx
+from opspack.runtime.fields import Fields, Packed
+from opspack.runtime.integers import pin
+from opspack.runtime.plans.tape import C, current
 from opspack.runtime.sources import Define, Source, remembered
 
 
@@ -34,16 +37,36 @@ class Kernel:
     def __init__(self, source: Source, name: str) -> None:
         library = cxx.load(source)
         ctypes.c_void_p.in_dll(library, "start_threads").value = thread_starter()
-        self._name = name
         self._function = getattr(library, name)
 
-    def __call__(self, *fields: int) -> None:
-        """Runs on torch's threads, without the GIL. `fields` are those of the kernel's `Args`, in order."""
-        if self._function(struct.pack(f"{len(fields)}q", *fields), torch.get_num_threads()):
-            raise MemoryError(f"the CPU kernel {self._name} could not allocate its workspace; use a smaller batch")
+    def __call__(self, *words: int) -> None:
+        if (tape := current.tape) is not None:
+            address = ctypes.cast(self._function, ctypes.c_void_p).value
+            tape.step(C.kRunOnCpu, address or 0, *tape.registers(words))
+        elif self._function(struct.pack(f"{len(words)}q", *words), torch.get_num_threads()):
+            raise MemoryError("a CPU kernel could not allocate its workspace; use a smaller batch")
 
 
 @remembered
-def kernel(path: str, name: str, **defines: Define) -> Kernel:
-    """The kernel `name` of `csrc/<path>`, compiled with `defines` as macros."""
-    return Kernel(Source.of(path, defines), name)
+def load_kernel(path: str, name: str, fields: tuple[str, ...], **defines: Define) -> Kernel:
+    return Kernel(Source.of(path, defines, fields), name)
+
+
+class Call:
+    """A kernel and its arguments."""
+
+    def __init__(self, kernel: Kernel, packed: Packed) -> None:
+        self._kernel, self._packed = kernel, packed
+
+    def __call__(self, **changed: Any) -> None:
+        """Runs on torch's threads, without the GIL, and with other values for the fields that are named."""
+        self._kernel(*self._packed.words(changed))
+
+
+def kernel(path: str, name: str, fields: Fields | None = None, /, **defines: Define) -> Any:
+    """The kernel `name` of `csrc/<path>`, compiled with `defines` as macros, and ready to be called with `fields`."""
+    pinned = {macro: pin(value) for macro, value in defines.items()}
+    if fields is None:
+        return load_kernel(path, name, (), **pinned)
+    packed = Packed(fields)
+    return Call(load_kernel(path, name, packed.paths, **pinned), packed)

@@ -1,7 +1,6 @@
 """Loads CUDA kernels and launches them on torch's current stream.
 
 A kernel is `extern "C" __global__ void name(const Args)`, as `CUDA_KERNEL` in `csrc/common/cuda.cuh` declares it.
-Every field of `Args` is 8 bytes wide: a pointer or an `i64`.
 """
 
 import functools
@@ -11,6 +10,10 @@ from typing import Any
 import torch
 
 from opspack.runtime import driver, nvrtc
+from opspack.runtime.fields import Fields, Packed
+from opspack.runtime.integers import pin
+from opspack.runtime.plans import runner
+from opspack.runtime.plans.tape import C, current
 from opspack.runtime.sources import CompilerMissingError, Define, Source, remembered
 
 _UNFIT = ("CUDA_ERROR_NO_BINARY_FOR_GPU", "CUDA_ERROR_INVALID_IMAGE", "CUDA_ERROR_INVALID_SOURCE")
@@ -49,13 +52,22 @@ class Kernel:
         with driver.setup(device.index) as api:
             self._function = driver.checked(api.cuModuleGetFunction(_module(device.index, source), name.encode()))
 
-    def __call__(self, blocks: int, threads: int, *fields: int) -> None:
-        """Queues the kernel, unless `blocks` is 0. `fields` are those of its `Args`, in order."""
-        if not blocks:
-            return
+    def addresses(self) -> tuple[int, ...]:
+        """For a plan: the driver's launch function, the context, the device's index, and the kernel."""
+        return runner.launch_address() or 0, self._context_number, self._index, int(self._function)
+
+    def __call__(self, blocks: int, threads: int, *words: int) -> None:
+        if (tape := current.tape) is not None:
+            *where, function = self.addresses()
+            grid = tape.symbol(blocks).register, tape.symbol(threads).register
+            tape.step(C.kLaunch, *where, *grid, function, *tape.registers(words))
+        elif blocks:
+            self.launch(blocks, threads, words)
+
+    def launch(self, blocks: int, threads: int, words: tuple[int, ...]) -> None:
         api = self._api
         # One buffer holds the driver's list of argument addresses, which has one entry, and the argument itself.
-        buffer = array("q", (0, *fields))
+        buffer = array("q", (0, *words))
         buffer[0] = (address := buffer.buffer_info()[0]) + 8
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         switch = int(api.cuCtxGetCurrent()[1]) != self._context_number  # Another device, or a thread new to CUDA.
@@ -69,9 +81,28 @@ class Kernel:
 
 
 @remembered
-def kernel(device: torch.device, path: str, name: str, **defines: Define) -> Kernel:
-    """The kernel `name` of `csrc/<path>`, compiled for `device` with `defines` as macros."""
-    return Kernel(device, Source.of(path, defines), name)
+def load_kernel(device: torch.device, path: str, name: str, fields: tuple[str, ...], **defines: Define) -> Kernel:
+    return Kernel(device, Source.of(path, defines, fields), name)
+
+
+class Launch:
+    """A kernel and its arguments."""
+
+    def __init__(self, kernel: Kernel, packed: Packed) -> None:
+        self._kernel, self._packed = kernel, packed
+
+    def __call__(self, blocks: int, threads: int, /, **changed: Any) -> None:
+        """Queues the kernel, unless `blocks` is 0, with other values for the fields that are named."""
+        self._kernel(blocks, threads, *self._packed.words(changed))
+
+
+def kernel(device: torch.device, path: str, name: str, fields: Fields | None = None, /, **defines: Define) -> Any:
+    """The kernel `name` of `csrc/<path>`, compiled with `defines` as macros, and ready to be launched with `fields`."""
+    pinned = {macro: pin(value) for macro, value in defines.items()}
+    if fields is None:
+        return load_kernel(device, path, name, (), **pinned)
+    packed = Packed(fields)
+    return Launch(load_kernel(device, path, name, packed.paths, **pinned), packed)
 
 
 @functools.cache

@@ -59,7 +59,7 @@ class Compiler:
         try:
             with tempfile.TemporaryDirectory(prefix="opspack-") as folder:
                 output = Path(folder) / "kernel.so"
-                result = self._run(*_flags(), *source.macros, f"-I{CSRC}", str(CSRC / source.path), "-o", str(output))
+                result = self._run(*_flags(), *source.flags(), f"-I{CSRC}", str(CSRC / source.path), "-o", str(output))
                 if not result.returncode:
                     return output.read_bytes()
             log = result.stderr or result.stdout or f"exit status {result.returncode}"

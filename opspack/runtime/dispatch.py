@@ -10,6 +10,7 @@ from typing import Generic, ParamSpec, TypeVar
 import torch
 
 from opspack.runtime import faults
+from opspack.runtime.plans.tape import refuse
 from opspack.runtime.sources import CompilerMissingError
 
 P = ParamSpec("P")
@@ -43,6 +44,7 @@ class Backends(Generic[P, R]):
             else:
                 faults.poll_thread()
                 return result
+        refuse("the reference")
         return self.reference(*args, **kwargs)
 
 

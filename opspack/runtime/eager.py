@@ -12,6 +12,8 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
+from opspack.runtime import private
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -19,15 +21,11 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def unobserved(*tensors: Tensor | None) -> bool:
     """Whether no compiler, mode, transform, tracer, profiler or tensor subclass would see an op on `tensors`."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or torch.autograd._profiler_enabled()
-    ):
+    if torch.compiler.is_compiling():
         return False
+    for observer in private.OBSERVERS:
+        if observer():
+            return False
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN_TYPES or not (tensor.is_cuda or tensor.is_cpu)):
             return False

@@ -12,12 +12,13 @@ import os
 import threading
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from opspack.runtime import driver
+from opspack.runtime.plans.tape import C, current
 
 Describe = Callable[[int, int, int], Exception]
 """Takes a code counted from the op's first, a position and a value. A `Warning` is issued; anything else is raised."""
@@ -35,6 +36,7 @@ _lock = threading.Lock()
 _first_codes = [1]
 _describers: list[Describe] = []
 _gpu_records: dict[torch.device, ctypes.Array[ctypes.c_uint64]] = {}
+_followers: list[Callable[[list[int]], None]] = []
 
 
 class _ThreadRecord(threading.local):
@@ -63,13 +65,30 @@ def slot(device: torch.device, warning: bool = False) -> int:
     record = _gpu_records.get(device)
     if record is None:
         record = _new_gpu_record(device) if device.type == "cuda" else _thread.record
-    return ctypes.addressof(record) + _SLOT_BYTES * warning
+    address: Any = ctypes.addressof(record)
+    if device.type != "cuda" and (tape := current.tape) is not None:  # Each run of a plan has a record of its own.
+        address = tape.emit(C.kFaultRecord, 0, 0, address)
+    return address + _SLOT_BYTES * warning
 
 
 def _new_gpu_record(device: torch.device) -> ctypes.Array[ctypes.c_uint64]:
     record = _Record.from_address(driver.pinned(device, ctypes.sizeof(_Record)))
     record[:] = [0] * len(record)
-    return _gpu_records.setdefault(device, record)
+    record = _gpu_records.setdefault(device, record)
+    _tell_followers()
+    return record
+
+
+def follow_records(follower: Callable[[list[int]], None]) -> None:
+    """Tells `follower` the addresses of the GPUs' records, now and whenever they change."""
+    _followers.append(follower)
+    _tell_followers()
+
+
+def _tell_followers() -> None:
+    with _lock:
+        for follower in _followers:
+            follower([ctypes.addressof(record) for record in tuple(_gpu_records.values())])
 
 
 def report(code: int, position: int, value: int) -> None:
@@ -95,10 +114,20 @@ def _drain(record: ctypes.Array[ctypes.c_uint64], note: str = "") -> None:
                 raise
 
 
+def deliver(words: Sequence[int]) -> None:
+    """Takes what the CPU kernels of a plan reported, as if they had been run directly."""
+    for at in 0, 2:
+        if words[at]:
+            _thread.record[at : at + 2] = [*words[at : at + 2]]
+    poll_thread()
+
+
 def poll_thread() -> None:
     """Raises what the CPU kernel that this thread has just run reported."""
     record = _thread.record
-    if record[0] or record[2]:
+    if (tape := current.tape) is not None:
+        tape.step(C.kPoll)
+    elif record[0] or record[2]:
         _drain(record)
 
 
@@ -119,7 +148,8 @@ def _drain_gpu(device: torch.device, record: ctypes.Array[ctypes.c_uint64]) -> N
 def _may_raise() -> bool:
     """Not in backward, which would leave some gradients accumulated and others not."""
     in_backward = torch._C._current_graph_task_id() != -1
-    return not (_thread.postponing._is_owned() or in_backward or torch.cuda.is_current_stream_capturing())
+    postponing = _thread.postponing._is_owned() or current.tape is not None
+    return not (postponing or in_backward or torch.cuda.is_current_stream_capturing())
 
 
 def _in_fragile_caller() -> bool:
@@ -160,5 +190,13 @@ def check() -> None:
         _drain_gpu(device, record)
 
 
+def _forget_gpus() -> None:
+    """Pinned memory is not mapped in a forked child."""
+    global _lock
+    _lock = threading.Lock()
+    _gpu_records.clear()
+    _tell_followers()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_gpu_records.clear)  # Pinned memory is not mapped in a forked child.
+    os.register_at_fork(after_in_child=_forget_gpus)

@@ -31,4 +31,5 @@ def lasting(values: Sequence[float], device: torch.device) -> Tensor:
 
 def report_if(flag: Tensor, code: int) -> None:
     """Queues a report of the fault `code`, which is made if the one bool in `flag` is set."""
-    cuda.kernel(flag.device, "common/report.cu", "report_if")(1, 32, flag.data_ptr(), faults.slot(flag.device), code)
+    fields = {"flag": flag, "fault": faults.slot(flag.device), "code": code}
+    cuda.kernel(flag.device, "common/report.cu", "report_if", fields)(1, 32)

@@ -87,7 +87,7 @@ def compile_source(source: Source, options: list[str]) -> tuple[bytes, str]:
     main = headers.pop(source.path.encode())
     _, program = nvrtc.nvrtcCreateProgram(main, source.path.encode(), len(headers), [*headers.values()], [*headers])
     try:
-        flags = [flag.encode() for flag in (*_LANGUAGE, *options, *source.macros)]
+        flags = [flag.encode() for flag in (*_LANGUAGE, *options, *source.flags())]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)

@@ -6,13 +6,17 @@ import mmap
 import torch
 from torch import Tensor
 
+from opspack.runtime.plans.shadow import Shadow
+from opspack.runtime.plans.tape import refuse
+
 _SMALLEST = 32 << 20  # From this size glibc gives an allocation its own mapping, so the advice reaches nothing else.
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
 
 
 def prefer_huge(tensor: Tensor, smallest: int = _SMALLEST) -> Tensor:
     """Advises Linux on a fresh, contiguous tensor that has not been written to. Elsewhere it does nothing."""
-    if _ADVICE is not None and type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= smallest:
+    if _ADVICE is not None and type(tensor) in (Tensor, Shadow) and tensor.is_cpu and tensor.nbytes >= smallest:
+        refuse("a tensor for huge pages, beside which Python takes no time")
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
         ctypes.CDLL(None).madvise(start, size, _ADVICE)

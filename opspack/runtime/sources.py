@@ -1,5 +1,6 @@
 """Finds kernel sources in `csrc` and describes one specialisation of them."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -7,6 +8,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
@@ -26,6 +28,8 @@ _C_TYPES = {
 }
 _SUFFIXES = (".py", ".pyc", ".txt", ".h", ".cpp", ".cu", ".cuh")
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+_CONSTANT = re.compile(r"^constexpr \w+ (k[^;]+);", re.MULTILINE)
+_ENUM = re.compile(r"^enum \w+ {([^}=]+)}", re.MULTILINE)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -90,20 +94,49 @@ def read_with_includes(path: str) -> dict[str, str]:
     return files
 
 
+def _includes_first(path: str) -> list[str]:
+    text = read_with_includes(path)[path]
+    return list(dict.fromkeys([*(other for inner in _INCLUDE.findall(text) for other in _includes_first(inner)), text]))
+
+
+@functools.cache
+def constants(path: str) -> Any:
+    """The integer constants and enumerators that `csrc/<path>` sees outside any struct or function, as attributes.
+
+    One is left out unless it is plain arithmetic on numbers and earlier constants.
+    """
+    found: dict[str, int] = {}
+    for text in (re.sub("//.*", "", text) for text in _includes_first(path)):
+        for names in _ENUM.findall(text):
+            found |= {name: number for number, name in enumerate(re.findall(r"\w+", names))}
+        for definitions in _CONSTANT.findall(text):
+            for name, _, formula in (definition.partition(" = ") for definition in definitions.split(", ")):
+                with contextlib.suppress(NameError, SyntaxError):
+                    formula = re.sub(r"(?<=\d)u?(ll)?\b", "", formula).replace("/", "//")
+                    found[name] = eval(formula, {"__builtins__": {}}, found)
+    return SimpleNamespace(**found)
+
+
 @dataclass(frozen=True)
 class Source:
-    """A file below `csrc` and the macros that specialise it."""
+    """A file below `csrc`, the macros that specialise it, and the fields that its kernels' struct must have."""
 
     path: str
     macros: tuple[str, ...]
+    fields: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, path: str, defines: dict[str, Define]) -> "Source":
-        return cls(path, tuple(f"-D{name}={_c_text(value)}" for name, value in sorted(defines.items())))
+    def of(cls, path: str, defines: dict[str, Define], fields: tuple[str, ...] = ()) -> "Source":
+        return cls(path, tuple(f"-D{name}={_c_text(value)}" for name, value in sorted(defines.items())), fields)
+
+    def flags(self) -> tuple[str, ...]:
+        """The macros, and `CHECK_FIELDS` of `base.h`."""
+        checks = [f"CHECK_FIELD(A,{path},{number})" for number, path in enumerate(self.fields)]
+        return *self.macros, *([f"-DCHECK_FIELDS(A)={''.join(checks)}CHECK_COUNT(A,{len(checks)})"] if checks else [])
 
     def cache_name(self, options: list[str]) -> str:
         """A name that changes with the text, the macros and `options`, which include the target."""
-        digest = hashlib.sha256(repr((read_with_includes(self.path), self.macros, options)).encode())
+        digest = hashlib.sha256(repr((read_with_includes(self.path), self.flags(), options)).encode())
         return f"{re.sub('[/.]', '_', self.path)}-{digest.hexdigest()[:32]}"
 
 

@@ -1,83 +1,96 @@
-"""Packs layouts and tensors into the structs of `csrc/tbe`, for the CPU and CUDA kernels alike."""
+"""Layouts and tensors as the structs of `csrc/tbe`, for the CPU and CUDA kernels alike."""
 
-import ctypes
 import functools
-import struct
+from array import array
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from opspack.runtime import driver
-from opspack.runtime.dispatch import address
+from opspack.runtime import descriptors
 from opspack.runtime.faults import slot
-from opspack.runtime.sources import Define
+from opspack.runtime.fields import Fields
+from opspack.runtime.sources import Define, constants
 from opspack.tbe.faults import first_code
 from opspack.tbe.layout import Layout
-from opspack.tbe.records import Gradient, Lookups, Sorted, Target
+from opspack.tbe.records import Cache, Gradient, Lookups, Sorted, Target
 
-V1_WARPS = 4  # In a block of v1.
+_C = constants("tbe/lookup.cuh")
+BAG_WARPS = _C.kBagThreads // _C.kWarp
+"""In a block of the CUDA kernels that give each bag its own lanes."""
+
+_TABLE = descriptors.Record(
+    "tbe/layout.h", "Table", start="q", first_row="q", rows="I", dim="i", first_feature="i", end_feature="i"
+)
+_FEATURE = descriptors.Record(
+    "tbe/layout.h", "Feature", start="q", rows="I", dim="i", column="i", table="i", first_task="i", unused="i"
+)
 
 
 def group_lanes(dim: int) -> int:
     """The lanes that share a row on CUDA, as in `csrc/tbe/lanes.cuh`."""
-    return 1 << min(((dim - 1) // 8).bit_length(), 5)
+    return min(1 << ((dim - 1) // _C.kPerLane).bit_length(), _C.kWarp)
 
 
 @functools.cache
-def _layout_arrays(layout: Layout) -> list[bytes]:
+def _layout_arrays(layout: Layout) -> dict[str, bytes]:
     feature_tables = layout.feature_tables
     by_table = sorted(range(len(feature_tables)), key=feature_tables.__getitem__)
-    ends = {feature_tables[feature]: place + 1 for place, feature in enumerate(by_table)}
+    ends = {feature_tables[feature]: number + 1 for number, feature in enumerate(by_table)}
+    shapes = [{"start": layout.starts[t], "rows": own.rows, "dim": own.dim} for t, own in enumerate(layout.tables)]
     tables = [
-        struct.pack(
-            "qqIiii", layout.starts[t], layout.first_rows[t], table.rows, table.dim, ends.get(t - 1, 0), ends[t]
-        )
-        for t, table in enumerate(layout.tables)
+        _TABLE.pack(**shape, first_row=layout.first_rows[t], first_feature=ends.get(t - 1, 0), end_feature=ends[t])
+        for t, shape in enumerate(shapes)
     ]
     lanes = [group_lanes(dim) for dim in layout.feature_dims]
     features = [
-        struct.pack("qIiiiii", layout.starts[t], layout.tables[t].rows, layout.tables[t].dim, column, t, first_task, 0)
+        _FEATURE.pack(**shapes[t], column=column, table=t, first_task=first_task, unused=0)
         for t, column, first_task in zip(feature_tables, layout.columns, accumulate(lanes, initial=0), strict=False)
     ]
     # The last block of v1 may have warps to spare, which find their samples past the batch.
-    tasks = [feature for feature, count in enumerate(lanes) for _ in range(count)] + [len(lanes) - 1] * V1_WARPS
-    return [b"".join(tables), b"".join(features), *(struct.pack(f"{len(ints)}i", *ints) for ints in (by_table, tasks))]
+    tasks = [feature for feature, count in enumerate(lanes) for _ in range(count)] + [len(lanes) - 1] * BAG_WARPS
+    return {
+        "tables": b"".join(tables),
+        "features": b"".join(features),
+        "by_table": array("i", by_table).tobytes(),
+        "task_features": array("i", tasks).tobytes(),
+    }
 
 
 @functools.cache
-def _host_constant(data: bytes) -> ctypes.Array[ctypes.c_char]:
-    return ctypes.create_string_buffer(
-        data, len(data) + 16
-    )  # The margin keeps it off ctypes' small, unaligned storage.
-
-
-@functools.cache
-def layout_fields(layout: Layout, device: torch.device) -> tuple[int, ...]:
+def layout_fields(layout: Layout, device: torch.device) -> Fields:
     """`Layout` of `layout.h`."""
-    arrays = [
-        driver.constant(device, data) if device.type == "cuda" else ctypes.addressof(_host_constant(data))
-        for data in _layout_arrays(layout)
-    ]
-    return *arrays, len(layout.tables), len(layout.feature_tables), layout.width
+    arrays = {name: descriptors.address(device, data) for name, data in _layout_arrays(layout).items()}
+    return {
+        **arrays,
+        "table_count": len(layout.tables),
+        "feature_count": len(layout.feature_tables),
+        "width": layout.width,
+    }
 
 
 def batch_size(layout: Layout, offsets: Tensor) -> int:
     return (offsets.numel() - 1) // len(layout.feature_tables)
 
 
-def fault_fields(layout: Layout, device: torch.device) -> tuple[int, int, int]:
-    """The end of `Lookups` of `layout.h`: where bad offsets and bad ids are reported, and the first code."""
-    errors, bounds = slot(device), layout.bounds
-    return errors, errors if bounds == "raise" else slot(device, True) if bounds == "warn" else 0, first_code(layout)
-
-
-def lookup_fields(layout: Layout, lookups: Lookups, reporting: bool) -> tuple[int, ...]:
-    """`Layout` and `Lookups` of `layout.h`. Only the forward is `reporting`, so that a fault surfaces once."""
+def lookup_fields(layout: Layout, lookups: Lookups, reporting: bool) -> dict[str, Fields]:
+    """`layout` and `lookups`, with which most structs begin. Only the forward is `reporting`, so a fault shows once."""
     indices, offsets, weights = lookups
-    device = indices.device
-    batch = (indices.data_ptr(), offsets.data_ptr(), address(weights), indices.numel(), batch_size(layout, offsets))
-    return *layout_fields(layout, device), *batch, *(fault_fields(layout, device) if reporting else (0, 0, 0))
+    device, checks_ids = indices.device, reporting and layout.bounds != "ignore"
+    return {
+        "layout": layout_fields(layout, device),
+        "lookups": {
+            "ids": indices,
+            "offsets": offsets,
+            "weights": weights,
+            "count": indices.numel(),
+            "batch": batch_size(layout, offsets),
+            "offset_faults": slot(device) if reporting else None,
+            "id_faults": slot(device, warning=layout.bounds == "warn") if checks_ids else None,
+            "first_code": first_code(layout) if reporting else 0,
+        },
+    }
 
 
 def lookup_macros(layout: Layout, lookups: Lookups) -> dict[str, Define]:
@@ -89,33 +102,58 @@ def lookup_macros(layout: Layout, lookups: Lookups) -> dict[str, Define]:
     }
 
 
-def sorted_fields(lookups: Sorted) -> tuple[int, ...]:
+def _cache_fields(cache: Cache | None) -> Fields:
+    return {} if cache is None else {"cache": cache.fields()}
+
+
+def reader_fields(
+    layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, grad: Tensor | None, cache: Cache | None
+) -> Fields:
+    """`LookupArgs` of `lookup.h`."""
+    fields = lookup_fields(layout, lookups, reporting=grad is None)
+    return {**fields, "weight": weight, "output": output, "weights_grad": grad, "split": 0, **_cache_fields(cache)}
+
+
+def sorted_fields(lookups: Sorted) -> Fields:
     """`Sorted` of `sorted.h`."""
     entries, scales, segments = lookups
-    return entries.data_ptr(), scales.data_ptr() if scales.numel() else 0, segments.data_ptr()
+    return {"entries": entries, "scales": scales if scales.numel() else None, "segments": segments}
 
 
-def merge_fields(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> tuple[int, ...]:
+def merge_fields(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> Fields:
     """`MergeArgs` of `merge.h`."""
-    sizes = len(first.entries), len(second.entries), len(merged.segments)
-    return *sorted_fields(first), *sorted_fields(second), *sorted_fields(merged), *sizes, source_shift
+    return {
+        "first": sorted_fields(first),
+        "second": sorted_fields(second),
+        "merged": sorted_fields(merged),
+        "first_size": first.entries.shape[0],
+        "second_size": second.entries.shape[0],
+        "table_count": merged.segments.shape[0],
+        "source_shift": source_shift,
+    }
 
 
-def target_fields(target: Target) -> tuple[int, ...]:
-    """The end of `Update` of `update.h`."""
-    first, second = (*target.element_states, None, None)[:2]
-    return tuple(map(address, (target.weight, first, second, target.row_state, target.settings, target.counters)))
+def pair(states: list[Any]) -> list[Any]:
+    """The kernels have room for two states for each element."""
+    return [*states, None, None][:2]
 
 
-def update_fields(layout: Layout, gradient: Gradient, target: Target) -> tuple[int, ...]:
+def update_fields(layout: Layout, gradient: Gradient, target: Target, cache: Cache | None) -> Fields:
     """`Update` of `update.h`."""
     grad = gradient.output_grad
-    return (
-        *layout_fields(layout, grad.device),
-        *sorted_fields(gradient.lookups),
-        *(grad.data_ptr(), grad.stride(0), address(gradient.factor)),
-        *target_fields(target),
-    )
+    return {
+        "layout": layout_fields(layout, grad.device),
+        "sorted": sorted_fields(gradient.lookups),
+        "grad": grad,
+        "grad_stride": grad.stride(0),
+        "factor": gradient.factor,
+        "weight": target.weight,
+        "states": pair(target.element_states),
+        "row_state": target.row_state,
+        "settings": target.settings,
+        "counters": target.counters,
+        **_cache_fields(cache),
+    }
 
 
 def update_macros(layout: Layout, gradient: Gradient, target: Target, cached: bool) -> dict[str, Define]:

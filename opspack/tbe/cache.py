@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opspack.runtime import faults
-from opspack.runtime.dispatch import address
+from opspack.runtime.fields import Fields
 from opspack.tbe import admission, arguments, locks
 from opspack.tbe.layout import Layout
 from opspack.tbe.records import Lookups
@@ -108,11 +108,16 @@ class RowCache:
     def place(self) -> tuple[int, torch.device]:
         return self._weight.host.data_ptr(), self._device
 
-    def fields(self) -> tuple[int, ...]:
+    def fields(self) -> Fields:
         """`CachedRows` of `cached.h`."""
-        states = [*(plane.cached for plane in self._element_states), None, None][:2]
-        row_state = self._row_states[0].cached if self._row_states else None
-        return *map(address, (self._slots, self._dirty, self._weight.cached, *states, row_state)), self._pitch
+        return {
+            "slots": self._slots,
+            "dirty": self._dirty,
+            "weight": self._weight.cached,
+            "states": arguments.pair([plane.cached for plane in self._element_states]),
+            "row_state": self._row_states[0].cached if self._row_states else None,
+            "pitch": self._pitch,
+        }
 
     @contextlib.contextmanager
     def turn(self) -> Iterator["RowCache"]:
@@ -153,16 +158,12 @@ class RowCache:
             return
         self._used = True
         round_, *lists = admission.new_round(self._device, room)
-        fields = (
-            *arguments.lookup_fields(self.layout, lookups, reporting=False),
-            *map(address, (self._slots, self._owners, self._stamps, self._dirty)),
-            self._capacity,
-            *map(address, (self._counters, round_, *lists[0][:3], *lists[1][:3])),
-            *(room, max(self.layout.total_rows.bit_length() - admission.KEY_BITS, 0), not prefetching),
-        )
+        state = {"slots": self._slots, "owners": self._owners, "stamps": self._stamps, "dirty": self._dirty}
+        sized = {**state, "capacity": self._capacity, "counters": self._counters}
+        request = admission.Request(self.layout, lookups, sized, round_, lists, not prefetching)
         # They are noted first, so that after an interrupt the next turn makes whatever moves have been planned.
         self._note_moves(*lists)
-        self._note_moves(*admission.plan(self._device, lookups, self._capacity, fields, lists))
+        self._note_moves(*admission.plan(self._device, request))
         self._finish()
 
     def prefetch(self, lookups: Lookups) -> None:

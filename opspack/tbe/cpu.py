@@ -1,11 +1,10 @@
 """Runs the C++ embedding kernels."""
 
-import torch
 from torch import Tensor
 
 from opspack.runtime import cpu
-from opspack.runtime.dispatch import address
 from opspack.runtime.pages import prefer_huge
+from opspack.runtime.sources import Define
 from opspack.tbe import arguments
 from opspack.tbe.layout import Layout
 from opspack.tbe.records import Cache, Gradient, Lookups, Sorted, Target
@@ -20,12 +19,9 @@ def _read_rows(
     grad: Tensor | None,
     cache: Cache | None,
 ) -> None:
-    macros = arguments.lookup_macros(layout, lookups)
-    kernel = cpu.kernel(
-        "tbe/lookup.cpp", name, WEIGHT=weight.dtype, OUTPUT=output.dtype, CACHED=cache is not None, **macros
-    )
-    fields = arguments.lookup_fields(layout, lookups, reporting=grad is None)
-    kernel(*fields, weight.data_ptr(), output.data_ptr(), address(grad), 0, *(cache.fields() if cache else ()))
+    fields = arguments.reader_fields(layout, lookups, weight, output, grad, cache)
+    macros: dict[str, Define] = {"WEIGHT": weight.dtype, "OUTPUT": output.dtype, "CACHED": cache is not None}
+    cpu.kernel("tbe/lookup.cpp", name, fields, **macros, **arguments.lookup_macros(layout, lookups))()
 
 
 def forward(
@@ -42,18 +38,19 @@ def weights_grad(
 
 
 def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
-    kernel = cpu.kernel("tbe/sort.cpp", "tbe_sort", POOLED=layout.pooled, **arguments.lookup_macros(layout, lookups))
-    spare = torch.empty_like(result.entries), torch.empty_like(result.scales)
-    fields = arguments.lookup_fields(layout, lookups, reporting=False)
-    kernel(*fields, *arguments.sorted_fields(result), *map(address, spare))
+    fields = {
+        **arguments.lookup_fields(layout, lookups, reporting=False),
+        "sorted": arguments.sorted_fields(result),
+        "spare_entries": result.entries.new_empty(result.entries.shape),
+        "spare_scales": result.scales.new_empty(result.scales.shape),
+    }
+    cpu.kernel("tbe/sort.cpp", "tbe_sort", fields, POOLED=layout.pooled, **arguments.lookup_macros(layout, lookups))()
 
 
 def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> None:
-    cpu.kernel("tbe/merge.cpp", "tbe_merge")(*arguments.merge_fields(first, second, source_shift, merged))
+    cpu.kernel("tbe/merge.cpp", "tbe_merge", arguments.merge_fields(first, second, source_shift, merged))()
 
 
 def update(layout: Layout, gradient: Gradient, target: Target, cache: Cache | None) -> None:
-    kernel = cpu.kernel(
-        "tbe/update.cpp", "tbe_update", **arguments.update_macros(layout, gradient, target, cache is not None)
-    )
-    kernel(*arguments.update_fields(layout, gradient, target), *(cache.fields() if cache else ()))
+    macros = arguments.update_macros(layout, gradient, target, cache is not None)
+    cpu.kernel("tbe/update.cpp", "tbe_update", arguments.update_fields(layout, gradient, target, cache), **macros)()

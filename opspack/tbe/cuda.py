@@ -1,21 +1,21 @@
 """Sizes the grids and workspaces of the CUDA embedding kernels, and launches them. Nothing here waits for the GPU."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from opspack.runtime import cuda
-from opspack.runtime.dispatch import address
+from opspack.runtime.integers import ceil_div, maximum, minimum, scaled
+from opspack.runtime.sources import constants
 from opspack.tbe import arguments
 from opspack.tbe.layout import Layout
 from opspack.tbe.records import Cache, Gradient, Lookups, Sorted, Target
 
-# These mirror constants of the kernels.
-_SLICE = 256
-_V2_THREADS = 128
-_SORT_THREADS, _SORT_TILE, _SORT_DIGIT_BITS = 256, 4096, 10
-_UPDATE_WARPS, _UPDATE_CHUNK = 2, 128
+_LOOKUP, _SHARE = constants("tbe/lookup.cuh"), constants("tbe/share.cuh")
+_SORT, _UPDATE, _MERGE = constants("tbe/sort.cu"), constants("tbe/update.cu"), constants("tbe/merge.cu")
+_WARP, _SLICE = _LOOKUP.kWarp, _LOOKUP.kSlice
 
 _UPDATE_WANTED_CHUNKS = 8192  # Not scaled by the GPU's size, so that the order of sums is the same on every model.
 _V2_STEPS = 64
@@ -23,10 +23,6 @@ _V1_MOST_THREADS = 200_000
 
 Grid = tuple[int, int, int]
 """Blocks, threads, and how the kernel splits the work."""
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _vector(*sizes: int) -> int:
@@ -40,14 +36,12 @@ class _Shape:
     def __init__(self, layout: Layout) -> None:
         dims = layout.feature_dims
         self.lanes = sum(map(arguments.group_lanes, dims))
-        self.slices = sum(_ceil_div(dim, _SLICE) for dim in dims)
-        self.lanes_per_lookup = sum(arguments.group_lanes(dim) * _ceil_div(dim, _SLICE) for dim in dims) / len(dims)
+        self.slices = sum(ceil_div(dim, _SLICE) for dim in dims)
+        self.lanes_per_lookup = sum(arguments.group_lanes(dim) * ceil_div(dim, _SLICE) for dim in dims) / len(dims)
         self.widest = max(dims)
-        self.smallest_chunk = max(16 // _ceil_div(self.widest, _SLICE), 2)
+        self.smallest_chunk = max(16 // ceil_div(self.widest, _SLICE), 2)
         self.table_dims = sum(table.dim for table in layout.tables)
-        self.sort_passes = max(
-            _ceil_div((table.rows - 1 | 1).bit_length(), _SORT_DIGIT_BITS) for table in layout.tables
-        )
+        self.sort_passes = max(ceil_div((table.rows - 1 | 1).bit_length(), _SORT.kDigitBits) for table in layout.tables)
         self.row_vectors = frozenset(map(_vector, dims))
         self.output_vector = _vector(layout.width, *layout.columns)
         grad_vectors = [_vector(table.dim, layout.width) for table in layout.tables]
@@ -60,19 +54,20 @@ _shape = functools.cache(_Shape)
 
 
 @functools.cache
-def _vectors(wanted: frozenset[int], element_size: int, misalignment: int) -> int:
-    """The `VECTORS` macro. `misalignment` is not 0 unless the tables and their states start at multiples of 16."""
-    return 1 if misalignment else sum({min(vector, 16 // element_size) for vector in wanted})
+def _vectors(wanted: frozenset[int], element_size: int, aligned: bool) -> int:
+    """The `VECTORS` macro. `aligned` tells whether the tables and their states start at multiples of 16."""
+    return sum({min(vector, 16 // element_size) for vector in wanted}) if aligned else 1
 
 
-def _workspace(device: torch.device, *sizes: int) -> tuple[Tensor, list[int]]:
-    """One allocation, to be held until the launches are queued, and the addresses of regions of `sizes` bytes."""
-    memory = torch.empty(sum(sizes) + 128 * len(sizes), dtype=torch.uint8, device=device)
-    start, starts = memory.data_ptr(), []
-    for size in sizes:
-        starts.append(start)
-        start += size + -size % 128
-    return memory, starts
+class _Workspace:
+    """One allocation, with a region of so many bytes for each name. Hold it until the launches are queued."""
+
+    def __init__(self, like: Tensor, **sizes: int) -> None:
+        self._memory = like.new_empty(sum(sizes.values()) + 128 * len(sizes), dtype=torch.uint8)
+        start, self.regions = self._memory.data_ptr(), {}
+        for name, size in sizes.items():
+            self.regions[name] = start
+            start = start + size + -size % 128
 
 
 def choose_version(layout: Layout, batch: int, lookups: int) -> str:
@@ -85,23 +80,6 @@ def choose_version(layout: Layout, batch: int, lookups: int) -> str:
     return "v1" if short and batch * shape.lanes <= _V1_MOST_THREADS else "v2"
 
 
-def compile_reader(
-    name: str, layout: Layout, lookups: Lookups, weight: Tensor, output_dtype: torch.dtype, cached: bool
-) -> cuda.Kernel:
-    shape = _shape(layout)
-    return cuda.kernel(
-        weight.device,
-        f"tbe/{name}.cu",
-        f"tbe_{name}",
-        WEIGHT=weight.dtype,
-        OUTPUT=output_dtype,
-        VECTORS=_vectors(shape.row_vectors, weight.element_size(), weight.data_ptr() % 16),
-        CACHED=cached,
-        OUTPUT_VECTOR=shape.output_vector,
-        **arguments.lookup_macros(layout, lookups),
-    )
-
-
 def _read_rows(
     name: str,
     grid: Grid,
@@ -112,147 +90,149 @@ def _read_rows(
     cache: Cache | None,
     grad: Tensor | None = None,
 ) -> None:
-    kernel = compile_reader(name, layout, lookups, weight, output.dtype, cache is not None)
-    blocks, threads, split = grid
-    fields = *arguments.lookup_fields(layout, lookups, grad is None), weight.data_ptr(), output.data_ptr()
-    kernel(blocks, threads, *fields, address(grad), split, *(cache.fields() if cache else ()))
+    shape, (blocks, threads, split) = _shape(layout), grid
+    cuda.kernel(
+        weight.device,
+        f"tbe/{name}.cu",
+        f"tbe_{name}",
+        arguments.reader_fields(layout, lookups, weight, output, grad, cache),
+        WEIGHT=weight.dtype,
+        OUTPUT=output.dtype,
+        VECTORS=_vectors(shape.row_vectors, weight.element_size(), weight.data_ptr() % 16 == 0),
+        CACHED=cache is not None,
+        OUTPUT_VECTOR=shape.output_vector,
+        **arguments.lookup_macros(layout, lookups),
+    )(blocks, threads, split=split)
 
 
 def _grid_by_bag(layout: Layout, batch: int) -> Grid:
-    tiles = _ceil_div(batch, 32)
-    return _ceil_div(tiles * _shape(layout).lanes, arguments.V1_WARPS), 32 * arguments.V1_WARPS, tiles
+    tiles = ceil_div(batch, _WARP)
+    return ceil_div(tiles * _shape(layout).lanes, arguments.BAG_WARPS), _LOOKUP.kBagThreads, tiles
 
 
-def shared_blocks(device: torch.device, lanes: float, slices: int, each: int) -> int:
+def shared_blocks(device: torch.device, lanes: int, slices: int, each: int) -> int:
     """The blocks that `share.cuh` hands out by work, where all lookups and bags together take `lanes` lanes.
 
     A lane group gets about `each` of them, or as few as 4 until the GPU is full. With the block that each slice adds,
     the blocks make whole waves: a last wave of a few takes as long as a full one.
     """
-    steps, wave = int(lanes) // _V2_THREADS, 1024 // _V2_THREADS * cuda.multiprocessors(device)
-    waves = max((steps // each + slices + wave // 2) // wave, _ceil_div(2 * slices, wave))
-    return max(1, min(steps // 4, waves * wave - slices))
+    steps, wave = lanes // _SHARE.kThreads, 1024 // _SHARE.kThreads * cuda.multiprocessors(device)
+    waves = maximum((steps // each + slices + wave // 2) // wave, ceil_div(2 * slices, wave))
+    return maximum(1, minimum(steps // 4, waves * wave - slices))
 
 
-def plan_forward(layout: Layout, device: torch.device, count: int, batch: int, version: str) -> tuple[str, Grid]:
+def _choose_forward(layout: Layout, device: torch.device, count: int, batch: int, version: str) -> tuple[str, Grid]:
     """The kernel and the grid for `count` lookups."""
     shape, bags = _shape(layout), batch * len(layout.feature_tables)
     if not layout.pooled:
-        multiprocessors = cuda.multiprocessors(device)
+        multiprocessors, threads = cuda.multiprocessors(device), _LOOKUP.kBagThreads
         # A warp takes 32 rows, or fewer if they are wide or too few to fill the GPU.
-        rows = max(1, min(32, 8192 // layout.width, count // (16 * multiprocessors)), 32 // shape.lanes_per_lookup)
-        blocks = max(_ceil_div(count, 4 * int(rows)), min(_ceil_div(bags, 128), multiprocessors))
-        return "forward_unpooled", (blocks, 128, int(rows))
+        rows = minimum(_WARP, 8192 // layout.width, count // (16 * multiprocessors))
+        rows = maximum(1, rows, int(_WARP // shape.lanes_per_lookup))
+        blocks = maximum(ceil_div(count, arguments.BAG_WARPS * rows), minimum(ceil_div(bags, threads), multiprocessors))
+        return "forward_unpooled", (blocks, threads, rows)
     if (choose_version(layout, batch, count) if version == "auto" else version) == "v1":
         return "forward_v1", _grid_by_bag(layout, batch)
-    blocks = shared_blocks(device, (count + bags) * shape.lanes_per_lookup, shape.slices, _V2_STEPS)
-    return "forward_v2", (blocks + shape.slices if batch else 0, _V2_THREADS, blocks)
+    blocks = shared_blocks(device, scaled(count + bags, shape.lanes_per_lookup), shape.slices, _V2_STEPS)
+    return "forward_v2", (blocks + shape.slices if batch else 0, _SHARE.kThreads, blocks)
 
 
 def forward(
     layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: Cache | None
 ) -> None:
     count, batch = lookups.indices.numel(), arguments.batch_size(layout, lookups.offsets)
-    _read_rows(*plan_forward(layout, weight.device, count, batch, version), layout, lookups, weight, output, cache)
+    _read_rows(*_choose_forward(layout, weight.device, count, batch, version), layout, lookups, weight, output, cache)
 
 
 def weights_grad(
     layout: Layout, lookups: Lookups, weight: Tensor, output_grad: Tensor, result: Tensor, cache: Cache | None
 ) -> None:
-    _read_rows(
-        "weights_grad", _grid_by_bag(layout, len(output_grad)), layout, lookups, weight, output_grad, cache, result
-    )
+    grid = _grid_by_bag(layout, output_grad.shape[0])
+    _read_rows("weights_grad", grid, layout, lookups, weight, output_grad, cache, result)
 
 
-def small_batch(layout: Layout) -> int:
-    """The most lookups that one kernel sorts. One block may get them all, so both the sum and the mean count."""
-    return min(len(layout.tables), 8) * _SORT_TILE
-
-
-def compile_sort(layout: Layout, lookups: Lookups) -> list[cuda.Kernel]:
-    """The one kernel that sorts this batch if it is small, or else those that clear, make keys, count and move."""
-    small = lookups.indices.numel() <= small_batch(layout)
+def sorter(layout: Layout, lookups: Lookups, result: Sorted) -> Callable[[], None]:
+    """Gets the kernels of a sort, and returns what queues them."""
+    count, tables, threads = lookups.indices.numel(), len(layout.tables), _SORT.kThreads
+    small = count <= min(tables, 8) * _SORT.kTile  # One block may get them all, so both the sum and the mean count.
+    blocks, passes = count // _SORT.kTile + tables, _shape(layout).sort_passes
+    bundle_bits = maximum(3, blocks.bit_length() // 2 + 1)
+    bundles = (blocks >> bundle_bits) + tables + 1
+    pass_bytes = 4 * _SORT.kBins * bundles
+    counts = {"extents": 16 * blocks, "tile_counts": 2 * _SORT.kBins * blocks, "bundle_counts": passes * pass_bytes}
+    spares = {"entries": result.entries.nbytes, "scales": result.scales.nbytes}
+    workspace = _Workspace(result.entries, **spares, **({} if small else counts))
+    fields = {
+        **arguments.lookup_fields(layout, lookups, reporting=False),
+        "sorted": arguments.sorted_fields(result),
+        "spare": {name: workspace.regions[name] for name in spares},
+        **{name: workspace.regions.get(name) for name in counts},
+        "bundle_bits": bundle_bits,
+        "pass_number": 0,
+    }
     macros = {"SMALL": small, "POOLED": layout.pooled, **arguments.lookup_macros(layout, lookups)}
-    names = ["small"] if small else ["clear", "keys", "count", "move"]
-    return [cuda.kernel(lookups.indices.device, "tbe/sort.cu", f"tbe_sort_{name}", **macros) for name in names]
+    kernels = {
+        name: cuda.kernel(result.entries.device, "tbe/sort.cu", f"tbe_sort_{name}", fields, **macros)
+        for name in (["small"] if small else ["clear", "keys", "count", "move"])
+    }
 
+    def queue() -> None:
+        if small:
+            return kernels["small"](tables, threads)
+        kernels["clear"](bundles * passes, threads)
+        for number in range(passes):
+            own = workspace.regions["bundle_counts"] + pass_bytes * number
+            for name in "count" if number else "keys", "move":
+                kernels[name](blocks, threads, bundle_counts=own, pass_number=number)
 
-def sort_small(kernel: cuda.Kernel, tables: int, fields: tuple[int, ...], entries: Tensor, scales: Tensor) -> None:
-    size = entries.nbytes
-    spares = entries.new_empty((size + scales.nbytes) // 4)  # For the entries, and then their scales.
-    kernel(tables, _SORT_THREADS, *fields, spares.data_ptr(), spares.data_ptr() + size, 0, 0, 0, 0, 0)
+    return queue
 
 
 def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
-    kernels, device, tables = compile_sort(layout, lookups), lookups.indices.device, len(layout.tables)
-    fields = *arguments.lookup_fields(layout, lookups, reporting=False), *arguments.sorted_fields(result)
-    if len(kernels) == 1:
-        return sort_small(kernels[0], tables, fields, result.entries, result.scales)
-    spare_sizes = result.entries.nbytes, result.scales.nbytes
-    (clear, make_keys, count_digits, move), count = kernels, lookups.indices.numel()
-    blocks, bins, passes = count // _SORT_TILE + tables, 1 << _SORT_DIGIT_BITS, _shape(layout).sort_passes
-    bundle_bits = max(3, blocks.bit_length() // 2 + 1)
-    bundles = (blocks >> bundle_bits) + tables + 1
-    _held, (*regions, counts) = _workspace(
-        device, *spare_sizes, 16 * blocks, 2 * bins * blocks, 4 * bins * bundles * passes
-    )
-    clear(bundles * passes, _SORT_THREADS, *fields, *regions, counts, 0, 0)
-    for number in range(passes):
-        own = *fields, *regions, counts + 4 * bins * bundles * number, bundle_bits, number
-        (count_digits if number else make_keys)(blocks, _SORT_THREADS, *own)
-        move(blocks, _SORT_THREADS, *own)
+    sorter(layout, lookups, result)()
 
 
 def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> None:
-    kernel = cuda.kernel(merged.entries.device, "tbe/merge.cu", "tbe_merge")
-    blocks = _ceil_div(len(merged.entries) + len(merged.segments), 256)
-    kernel(blocks, 256, *arguments.merge_fields(first, second, source_shift, merged))
+    fields = arguments.merge_fields(first, second, source_shift, merged)
+    blocks = ceil_div(merged.entries.shape[0] + merged.segments.shape[0], _MERGE.kThreads)
+    cuda.kernel(merged.entries.device, "tbe/merge.cu", "tbe_merge", fields)(blocks, _MERGE.kThreads)
 
 
-class Updater:
-    """The update's kernels for gradients and targets like the given ones, with any number of lookups."""
-
-    def __init__(self, layout: Layout, gradient: Gradient, target: Target, cached: bool) -> None:
-        self._shape, self._tables, grad = _shape(layout), len(layout.tables), gradient.output_grad
-        self._device, element_size, addresses = grad.device, grad.element_size(), 0
-        if target.weight is not None:
-            element_size, addresses = max(element_size, target.weight.element_size()), target.weight.data_ptr()
-            for state in target.element_states:
-                addresses |= state.data_ptr()
-        macros = arguments.update_macros(layout, gradient, target, cached)
-        macros["VECTORS"] = _vectors(self._shape.grad_vectors, element_size, addresses % 16)
-        macros["WIDE"] = self._shape.widest > _SLICE
-        macros["PLACE"] = "u32" if is_near(layout, grad) else "u64"
-        self._plan = cuda.kernel(self._device, "tbe/update.cu", "tbe_update_plan", **macros)
-        self._run = cuda.kernel(self._device, "tbe/update.cu", "tbe_update", **macros)
-
-    def __call__(self, count: int, fields: tuple[int, ...]) -> None:
-        """`fields` are those of `Update`."""
-        shape, tables = self._shape, self._tables
-        chunks = min(count // shape.smallest_chunk, _UPDATE_WANTED_CHUNKS + 2 * count // _UPDATE_CHUNK) + tables
-        # Floats for partial sums: two rows a chunk, but no more than 16 bytes a lookup once chunks fill the GPU.
-        ample = max(2 * _SLICE * count // _UPDATE_CHUNK + 1, 2 * _UPDATE_WANTED_CHUNKS * min(shape.widest, 1024))
-        room = min(2 * shape.widest * chunks, ample)
-        floats = room + 2 * shape.table_dims + 8 * tables
-        _held, regions = _workspace(self._device, 64, 16 * (tables + 1), 4 * chunks, 4 * floats)
-        fields = *fields, *regions, chunks, _UPDATE_WANTED_CHUNKS, room
-        self._plan(1 + min(_ceil_div(chunks, 1024), 128), 256, *fields)
-        self._run(_ceil_div(chunks, _UPDATE_WARPS), 32 * _UPDATE_WARPS, *fields)
-
-
-def is_near(layout: Layout, grad: Tensor) -> bool:
-    """Whether 32 bits can index the output's gradient."""
-    return grad.shape[0] * grad.stride(0) + layout.width < 2**32
-
-
-def is_aligned(layout: Layout, grad: Tensor) -> bool:
+def _aligned(layout: Layout, grad: Tensor) -> Tensor:
+    """The vector width sets the order of sums, so it must not depend on where the gradient happens to lie."""
     size = grad.element_size()
-    return not (grad.data_ptr() | grad.stride(0) * size) % min(16, _shape(layout).widest_grad_vector * size)
+    if (grad.data_ptr() | grad.stride(0) * size) % min(16, _shape(layout).widest_grad_vector * size):
+        return grad.new_empty(grad.shape).copy_(grad)
+    return grad
 
 
 def update(layout: Layout, gradient: Gradient, target: Target, cache: Cache | None) -> None:
-    # The vector width sets the order of sums, so it must not depend on where the gradient happens to lie.
-    if not is_aligned(layout, gradient.output_grad):
-        gradient = gradient._replace(output_grad=gradient.output_grad.clone(memory_format=torch.contiguous_format))
-    fields = *arguments.update_fields(layout, gradient, target), *(cache.fields() if cache else ())
-    Updater(layout, gradient, target, cache is not None)(gradient.lookups.entries.shape[0], fields)
+    gradient = gradient._replace(output_grad=(grad := _aligned(layout, gradient.output_grad)))
+    shape, tables, count = _shape(layout), len(layout.tables), gradient.lookups.entries.shape[0]
+    element_size, addresses = grad.element_size(), 0
+    if target.weight is not None:
+        element_size, addresses = max(element_size, target.weight.element_size()), target.weight.data_ptr()
+        for state in target.element_states:
+            addresses |= state.data_ptr()
+    macros = arguments.update_macros(layout, gradient, target, cache is not None)
+    macros["VECTORS"] = _vectors(shape.grad_vectors, element_size, addresses % 16 == 0)
+    macros["WIDE"] = shape.widest > _SLICE
+    macros["PLACE"] = "u32" if grad.shape[0] * grad.stride(0) + layout.width < 2**32 else "u64"
+
+    chunks = minimum(count // shape.smallest_chunk, _UPDATE_WANTED_CHUNKS + 2 * count // _UPDATE.kChunk) + tables
+    # Floats for partial sums: two rows a chunk, but no more than 16 bytes a lookup once chunks fill the GPU.
+    ample = maximum(2 * _SLICE * count // _UPDATE.kChunk + 1, 2 * _UPDATE_WANTED_CHUNKS * min(shape.widest, 1024))
+    room = minimum(2 * shape.widest * chunks, ample)
+    floats = room + 2 * shape.table_dims + 8 * tables
+    workspace = _Workspace(grad, step=64, chunks=16 * (tables + 1), tickets=4 * chunks, partials=4 * floats)
+    fields = {
+        "u": arguments.update_fields(layout, gradient, target, cache),
+        **workspace.regions,
+        "ticket_count": chunks,
+        "wanted_chunks": _UPDATE_WANTED_CHUNKS,
+        "partial_room": room,
+    }
+    begin = cuda.kernel(grad.device, "tbe/update.cu", "tbe_update_plan", fields, **macros)
+    run = cuda.kernel(grad.device, "tbe/update.cu", "tbe_update", fields, **macros)
+    begin(1 + minimum(ceil_div(chunks, 1024), 128), _UPDATE.kPlanThreads)
+    run(ceil_div(chunks, _UPDATE.kThreads // _WARP), _UPDATE.kThreads)

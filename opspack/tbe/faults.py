@@ -3,9 +3,11 @@
 import functools
 
 from opspack.runtime import faults
+from opspack.runtime.sources import constants
 from opspack.tbe.layout import Layout
 
-OFFSET_OUTSIDE, OFFSET_DECREASES, BAD_ID = range(3)
+_C = constants("tbe/layout.h")
+OFFSET_OUTSIDE, OFFSET_DECREASES, BAD_ID = _C.kOffsetOutside, _C.kOffsetDecreases, _C.kBadId
 
 
 @functools.cache

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opspack.meta import tbe as meta
-from opspack.runtime.eager import refuse_tangents, unobserved
+from opspack.runtime.eager import unobserved
 from opspack.runtime.pages import prefer_huge
 from opspack.runtime.state_dicts import LoadsWhole, apart, separate
-from opspack.tbe import cache, checkpoint, direct, ops, residence, shards, symbolic, variable_batch, views
+from opspack.tbe import cache, checkpoint, residence, shards, symbolic, variable_batch, views
+from opspack.tbe.autograd import lookup
 from opspack.tbe.conversion import describe_bags
 from opspack.tbe.layout import FLOAT_NAMES, FLOATS, SPEC_ATTRIBUTE, Layout, Table, make_spec
 from opspack.tbe.observers import notify_observers, updating
@@ -122,15 +123,15 @@ class TableBatchedEmbedding(LoadsWhole):
 
     def _lookup(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None) -> Tensor:
         weight = self.weight
-        refuse_tangents(weight, per_sample_weights)
         trains = not _is_exporting() and torch.is_grad_enabled() and weight.requires_grad
         if trains and not torch.compiler.is_compiling() and IN_BACKWARD_HOOKS.data and weight in IN_BACKWARD_HOOKS:
             _refuse_ddp(weight)
         if trains and weight.dtype == torch.float16:
             _fit_ddp(self._spec)
-        token = self._token if trains and not torch.jit.is_tracing() else None  # A trace has dense gradients.
+        token = None
+        if trains and not torch.jit.is_tracing():  # A trace has dense gradients.
+            token = self._token.empty if unobserved() else self._token
         name = FLOAT_NAMES.get(dtype := self.output_dtype or weight.dtype) or str(dtype)
-        lookup = direct.lookup if unobserved(weight, indices, offsets, per_sample_weights) else ops.lookup
         return lookup(weight, indices, offsets, per_sample_weights, token, self._spec, name)
 
     def table(self, name: str) -> Tensor:

@@ -4,6 +4,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from opspack.runtime.fields import Fields
+
 
 class Lookups(NamedTuple):
     """A batch. All three are contiguous, and the weights are fp32."""
@@ -50,6 +52,6 @@ class Target(NamedTuple):
 class Cache(Protocol):
     """What a backend needs of a `RowCache`."""
 
-    def fields(self) -> tuple[int, ...]: ...
+    def fields(self) -> Fields: ...
 
     def empty(self) -> None: ...

@@ -13,10 +13,25 @@ from opspack.tbe.gradient import RowGradient
 from opspack.tbe.parts import Part, Sum
 
 
+def row_gradient(
+    output_grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    spec: str,
+    table_dtype: torch.dtype,
+    dtype: torch.dtype,
+) -> RowGradient:
+    lookups = ops.sort(indices, offsets, weights, spec)
+    total = Sum(spec, output_grad.device, [Part(ownership.owned(output_grad), lookups)])
+    return _wrap(total, table_dtype == torch.float16, dtype)
+
+
 class Token(Tensor):
     """An empty tensor that the lookup takes, so that its backward returns a `RowGradient`.
 
-    AOTAutograd traces a tensor subclass only below an op that has a subclass argument. This is that argument.
+    AOTAutograd traces a tensor subclass only below an op that has a subclass argument. This is that argument. Eager
+    code that nothing observes passes the plain tensor inside it.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -49,9 +64,7 @@ class Token(Tensor):
             return op(*args[:4], None, *args[5:])
         if op is torch.ops.opspack.tbe_table_grad.default:
             output_grad, indices, offsets, per_sample_weights, _, spec, dtype = args
-            lookups = ops.sort(indices, offsets, per_sample_weights, spec)
-            total = Sum(spec, output_grad.device, [Part(ownership.owned(output_grad), lookups)])
-            return _wrap(total, dtype == torch.float16, dtype)
+            return row_gradient(output_grad, indices, offsets, per_sample_weights, spec, dtype, dtype)
         args, kwargs = tree_map_only(Token, lambda token: token.empty, (args, kwargs or {}))
         return tree_map_only(Tensor, Token, op(*args, **kwargs))
 

@@ -1,6 +1,5 @@
-"""Runs one draw on the reference and on the kernels, and holds the kernels to the reference."""
+"""Runs one draw on the reference and on the kernels, and holds the kernels to the reference, and plans to both."""
 
-import contextlib
 import random
 import traceback
 import warnings
@@ -13,6 +12,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 import opspack
 from opspack.runtime import dispatch, faults
+from opspack.runtime.plans import recorder, runner
+from tests import plans
 from tests.differential.draws import quarters
 from tests.guards import assert_written, guarding
 from tests.jagged.cases import TOLERANCES, is_float
@@ -125,7 +126,8 @@ def _assert_agree(found, expected, rounds_in):
 
 def compare(case, draw, device):
     call, seed = case(draw), draw.getrandbits(63)
-    with pytest.MonkeyPatch.context() as patch:
+    runner.load()
+    with plans.directly(), pytest.MonkeyPatch.context() as patch:
         patch.delitem(dispatch.NATIVE, "cpu")
         expected = _outcome(call, Side("cpu"), seed)
     if expected.error and not draw.malformed:
@@ -133,7 +135,7 @@ def compare(case, draw, device):
 
     shifts = not draw.widths_select_kernels or draw.option("shifts", [False, False, False, True])
     # Half of the draws go unguarded, because the margins would hide an overrun from a sanitizer.
-    with guarding() if draw.chance() else contextlib.nullcontext(), pytest.MonkeyPatch.context() as patch:
+    with guarding() if draw.chance() else plans.directly(), pytest.MonkeyPatch.context() as patch:
         if draw.chance(0.1):
             patch.setattr(torch, "get_num_threads", lambda: 3)
         found = _outcome(call, Side(device, random.Random(seed), shifts), seed)
@@ -147,3 +149,27 @@ def compare(case, draw, device):
     else:
         assert found.warned == expected.warned, f"only the {'kernels' if found.warned else 'reference'} warned"
         _assert_agree(found.results, expected.results, call.rounds_in)
+
+    # The first run takes the plans of earlier draws where they hold, and records those that the second takes.
+    recorder.oversights.clear()
+    for _ in range(2):
+        planned = _outcome(call, Side(device, random.Random(seed), shifts), seed)
+        assert (type(planned.error), planned.warned) == (type(found.error), found.warned), "a plan reports otherwise"
+        if not found.error:
+            _assert_same_bits(planned.results, found.results)
+        elif dispatch.NATIVE[device] == "cpu":  # On a GPU, reports race.
+            assert str(planned.error) == str(found.error)
+    assert not recorder.oversights, "\n".join(recorder.oversights.values())
+
+
+def _bits(result):
+    if not torch.is_tensor(result):
+        return result
+    dense = result.detach().to_dense().cpu()
+    return result.shape, result.dtype, dense.flatten().clone().view(torch.uint8).numpy().tobytes()
+
+
+def _assert_same_bits(planned, direct):
+    for number, pair in enumerate(zip(tree_leaves(planned), tree_leaves(direct), strict=True)):
+        same = _bits(pair[0]) == _bits(pair[1])
+        assert same, f"result {number} differs by plan: {pair[0]} against {pair[1]}"

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from opspack.runtime import cache, cpu, cuda, dispatch, driver, nvrtc
+from opspack.runtime.plans import runner
 from opspack.runtime.sources import CSRC, CompileError, CompilerMissingError, Source
-from opspack.tbe import prepared
 
 HEADER = Path(__file__).with_name("cuda.h")
 FLAGS = [
@@ -22,7 +22,7 @@ PROBLEMS = {1: "threads disagreed about a barrier", 2: "the launch does not matc
 def _build(source):
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "kernel.so"
-        command = ["g++", *FLAGS, *source.macros, "-include", HEADER, f"-I{CSRC}", CSRC / source.path, "-o", output]
+        command = ["g++", *FLAGS, *source.flags(), "-include", HEADER, f"-I{CSRC}", CSRC / source.path, "-o", output]
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode:
             raise CompileError(result.stderr)
@@ -35,17 +35,35 @@ def _library(source):
     return ctypes.CDLL(str(cache.fetch(name, cpu.version, lambda: _build(source))))
 
 
+_kernels = []
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p, *[ctypes.c_uint] * 7, ctypes.c_void_p], *[ctypes.c_void_p] * 2)
+def _launch_for_a_plan(number, blocks, _y, _z, threads, _ty, _tz, _shared, _stream, arguments, _extra):
+    """Stands in for `cuLaunchKernel`."""
+    kernel = _kernels[number - 1]
+    return kernel.function(ctypes.c_void_p.from_address(arguments), kernel.size, blocks, threads)
+
+
+class _Kernel(cuda.Kernel):
+    def __init__(self, source, name):
+        self.function, self.name, self.size = getattr(_library(source), name), name, 8 * len(source.fields)
+        _kernels.append(self)
+        self._number = len(_kernels)
+
+    def addresses(self):
+        return ctypes.cast(_launch_for_a_plan, ctypes.c_void_p).value, 0, 0, self._number
+
+    def launch(self, blocks, threads, words):
+        assert 0 < blocks < 2**31
+        packed = struct.pack(f"{len(words)}q", *words)
+        status = self.function(packed, len(packed), blocks, threads)
+        assert status == 0, f"{self.name}: {PROBLEMS[status]}"
+
+
 @functools.cache
-def _kernel(device, path, name, **defines):
-    function = getattr(_library(Source.of(path, defines)), name)
-
-    def launch(blocks, threads, *fields):
-        assert 0 <= blocks < 2**31
-        packed = struct.pack(f"{len(fields)}q", *fields)
-        status = function(packed, len(packed), blocks, threads)
-        assert status == 0, f"{name}: {PROBLEMS[status]}"
-
-    return launch
+def _load_kernel(device, path, name, fields, **defines):
+    return _Kernel(Source.of(path, defines, fields), name)
 
 
 @functools.cache
@@ -55,8 +73,8 @@ def _buffer(data):
 
 def install(monkeypatch):
     monkeypatch.setitem(dispatch.NATIVE, "cpu", "cuda")
-    monkeypatch.setattr(cuda, "kernel", _kernel)
-    monkeypatch.setattr(prepared, "_readers", {})  # They keep kernels, which a test may replace.
+    monkeypatch.setattr(cuda, "load_kernel", _load_kernel)
+    runner.forget()
     monkeypatch.setattr(cuda, "multiprocessors", lambda device: 2)
     monkeypatch.setattr(driver, "constant", lambda device, data: ctypes.addressof(_buffer(data)))
 

@@ -119,6 +119,7 @@ static const unsigned long long* exchange(T value) {
 }  // namespace emulator
 
 #define CUDA_KERNEL(name, Args, threads, blocks)                                                              \
+  CHECK_FIELDS(Args)                                                                                          \
   static void name##_body(const Args& a);                                                                     \
   extern "C" int name(const Args* args, unsigned bytes, unsigned grid, unsigned block) {                      \
     if (bytes != sizeof(Args) || block > unsigned(threads) || block % 32) return 2;                           \

@@ -9,7 +9,7 @@ import torch
 
 import opspack
 from opspack.runtime import faults
-from opspack.tbe import prepared
+from opspack.tbe import ops
 from tests.optim import programs
 from tests.optim.programs import HEADS, Trainer
 from tests.tbe import plain
@@ -43,13 +43,13 @@ def test_a_step_that_raises_has_changed_nothing(device):
 
 def test_ctrl_c_takes_effect_after_the_step(device, monkeypatch):
     modules, optimizer, before = two_modules(device)
-    tracker, update = opspack.RowTracker(modules[0]), prepared.Updater.__call__
+    tracker, update = opspack.RowTracker(modules[0]), ops.update_
 
     def interrupted(*arguments):
         update(*arguments)
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(prepared.Updater, "__call__", interrupted)
+    monkeypatch.setattr(ops, "update_", interrupted)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -282,7 +282,7 @@ def test_tables_taken_out_of_an_optimizer_that_updates_in_backward_keep_their_gr
 def test_ctrl_c_in_an_update_in_backward_leaves_no_gradient_to_apply_twice(monkeypatch):
     module = plain.build([(2, 1)])
     optimizer = opspack.optim.SGD(module.parameters(), in_backward=True)
-    monkeypatch.setattr(prepared.Updater, "__call__", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(ops, "update_", lambda *_: signal.raise_signal(signal.SIGINT))
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -28,13 +28,13 @@ def test_cuda_kernels_compile(monkeypatch, architecture, dtype, dim, formats):
     spec = module._layout.plain.spec
     entries, _, segments = torch.ops.opspack.tbe_sort(indices, offsets, None, spec)
 
-    def compile_only(device, path, name, **defines):
-        assert name.encode() in nvrtc.binary(Source.of(path, defines), architecture).read_bytes()
+    def compile_only(device, path, name, fields, **defines):
+        assert name.encode() in nvrtc.binary(Source.of(path, defines, fields), architecture).read_bytes()
         built.add(name)
         return lambda *fields: None
 
     emulator.install(monkeypatch)
-    monkeypatch.setattr(cuda, "kernel", compile_only)
+    monkeypatch.setattr(cuda, "load_kernel", compile_only)
     module(indices, offsets, torch.ones(len(indices)) if architecture == 90 else None)
     plain.build([(5, dim, format) for format in formats], pooling="none", output_dtype=dtype)(indices, offsets)
     module.update_rows("t0", torch.arange(2), torch.ones(2, dim, dtype=dtype))
@@ -54,7 +54,7 @@ def test_narrower_instruction_sets(monkeypatch, capability):
     ):
         pytest.skip("this CPU has no wider instruction set")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    monkeypatch.setattr(cpu, "kernel", functools.cache(cpu.kernel.__wrapped__))
+    monkeypatch.setattr(cpu, "load_kernel", functools.cache(cpu.load_kernel.__wrapped__))
     module = plain.build([(56, dim, format) for format in plain.BITS for dim in (7, 150)])
     plain.check_lookup(module, *tbe.draw([56] * 6, 3, 4))
     for table in module.tables:

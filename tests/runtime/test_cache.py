@@ -100,7 +100,7 @@ def test_a_kernel_that_does_not_compile_is_an_error(home):
 
 def test_without_a_compiler_the_reference_runs_after_one_warning(home, monkeypatch):
     monkeypatch.setattr(cxx, "_compilers", list)
-    monkeypatch.setattr(cpu, "kernel", cpu.kernel.__wrapped__)
+    monkeypatch.setattr(cpu, "load_kernel", cpu.load_kernel.__wrapped__)
     monkeypatch.setattr(dispatch, "_warned", set())
     with pytest.warns(RuntimeWarning, match="slow PyTorch reference on cpu.*install GCC") as caught:
         plain.check_lookup(plain.build([(9, 4)]), *plain.draw([9], 5, 3))

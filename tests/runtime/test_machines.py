@@ -33,7 +33,13 @@ def forget(monkeypatch):
     """As in a new process."""
     monkeypatch.setattr(cxx, "_compilers", functools.cache(cxx._compilers.__wrapped__))
     monkeypatch.setattr(dispatch, "_warned", set())
-    for module, name in (cpu, "kernel"), (cuda, "kernel"), (driver, "api"), (nvrtc, "_bindings"), (nvrtc, "probe"):
+    for module, name in (
+        (cpu, "load_kernel"),
+        (cuda, "load_kernel"),
+        (driver, "api"),
+        (nvrtc, "_bindings"),
+        (nvrtc, "probe"),
+    ):
         monkeypatch.setattr(module, name, sources.remembered(getattr(module, name).__wrapped__))
 
 

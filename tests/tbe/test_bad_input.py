@@ -149,7 +149,9 @@ def test_bad_construction(make, error, message):
 def test_kernel_choice(monkeypatch, kernel, variable, expected):
     launched = []
     emulator.install(monkeypatch)
-    monkeypatch.setattr(cuda, "kernel", lambda device, path, name, **macros: lambda *fields: launched.append(name))
+    monkeypatch.setattr(
+        cuda, "load_kernel", lambda device, path, name, fields, **macros: lambda *fields: launched.append(name)
+    )
     monkeypatch.setenv("OPSPACK_TBE_V2", variable)
     plain.build([(5, 8)], kernel=kernel)(*plain.draw([5], 2, 2))
     assert launched == [f"tbe_forward_{expected}"]

@@ -24,13 +24,13 @@ pytestmark = pytest.mark.skipif(not emulator.has_nvrtc(), reason="needs NVRTC")
 def test_kernels_compile(monkeypatch, architecture, dtype, dims, optimizer):
     built = set()
 
-    def compile_only(device, path, name, **defines):
-        assert name.encode() in nvrtc.binary(Source.of(path, defines), architecture).read_bytes()
+    def compile_only(device, path, name, fields, **defines):
+        assert name.encode() in nvrtc.binary(Source.of(path, defines, fields), architecture).read_bytes()
         built.add(name)
         return lambda *fields: None
 
     emulator.install(monkeypatch)
-    monkeypatch.setattr(cuda, "kernel", compile_only)
+    monkeypatch.setattr(cuda, "load_kernel", compile_only)
     cached = {"location": "host", "cache_rows": 10} if architecture == 90 else {}
     for options, batch in ({"kernel": "v1", **cached}, 4), ({"kernel": "v2"}, 30_000), ({"pooling": "none"}, 4):
         pooled = "pooling" not in options

@@ -1,4 +1,4 @@
-"""Eager calls after the first take a short way to the CUDA kernels. It must act as the ops do."""
+"""Calls after the first run from plans. They must act as the launchers do."""
 
 import copy
 import pickle
@@ -8,20 +8,14 @@ import torch
 
 import opspack
 from opspack.tbe import ops
+from tests import plans
 from tests.conftest import CUDA
 from tests.tbe import plain
 
-pytestmark = pytest.mark.parametrize("backend", ["emulated", CUDA], indirect=True)
+pytestmark = pytest.mark.parametrize("backend", ["cpu", "emulated", CUDA], indirect=True)
 
 SHAPES = [(2000, 8), (9, 8)]
 ROWS = [rows for rows, _ in SHAPES]
-
-
-class Watched(torch.overrides.TorchFunctionMode):
-    """Under any mode, every call goes through the ops."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        return function(*args, **kwargs or {})
 
 
 def step(module, optimizer, batch, grad):
@@ -44,7 +38,7 @@ def shifted(tensor):
 
 
 @pytest.mark.parametrize("pooling", ["sum", "mean", "none"])
-def test_same_bits_as_the_ops_while_all_changes(backend, pooling):
+def test_same_bits_as_the_launchers_while_all_changes(backend, pooling):
     pair = warmed(backend, pooling=pooling)
     twin = copy.deepcopy(pair)
     grads = [torch.sin, torch.sin, lambda x: shifted(x.sin()), lambda x: x.sin().t().contiguous().t(), torch.cos]
@@ -59,15 +53,15 @@ def test_same_bits_as_the_ops_while_all_changes(backend, pooling):
             if number == 10:
                 module.half()
         found = step(*pair, batch, grad)
-        with Watched():
+        with plans.directly():
             assert torch.equal(found, step(*twin, batch, grad))
         assert torch.equal(pair[0].weight, twin[0].weight)
 
 
-def test_a_new_batch_size_takes_the_short_way(backend, monkeypatch):
+def test_a_new_batch_size_runs_no_launcher(backend, monkeypatch):
     module, optimizer = warmed(backend)
-    for name in "run_lookup", "sort_checked", "run_update":
-        monkeypatch.delattr(ops, name)
+    step(module, optimizer, plain.draw(ROWS, 4, 0, backend, lengths=[[3] * 4] * 2), torch.ones_like)
+    monkeypatch.delattr(ops, "meta")
     before = module.weight.detach().clone()
     step(module, optimizer, plain.draw(ROWS, 50, 7, backend), torch.ones_like)
     assert not torch.equal(module.weight, before)

@@ -1,0 +1,83 @@
+"""The gradients of the embedding ops."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opspack.tbe import cache, ownership
+from opspack.tbe.layout import FLOAT_NAMES
+from opspack.tbe.ops import lookup, table_grad, weights_grad
+from opspack.tbe.token import Token, row_gradient
+
+
+def _setup_lookup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    weight, indices, offsets, per_sample_weights, ctx.token, ctx.spec, _ = inputs
+    ctx.dtype = ctx.grad_dtype = weight.dtype
+    if ctx.token is not None and type(output) is Tensor:
+        ctx.grad_dtype = (weight.grad_dtype if weight.is_leaf else None) or ctx.dtype  # Or autograd would cast it.
+        ownership.watch(ctx)
+    # The tables are saved only if backward reads them, so that they may otherwise be updated before it runs.
+    reads_tables = per_sample_weights is not None and per_sample_weights.requires_grad
+    # A saved-tensor hook may copy what is saved, and a copy of cached tables lacks their newest rows.
+    ctx.cached = (weight, weight._version) if reads_tables and cache.find(weight) else None
+    ctx.save_for_backward(indices, offsets, per_sample_weights, weight if reads_tables and not ctx.cached else None)
+
+
+def _lookup_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    indices, offsets, per_sample_weights, weight = ctx.saved_tensors
+    if ctx.cached:
+        weight, saved_version = ctx.cached
+        if weight._version != saved_version:
+            raise RuntimeError("the tables changed between a lookup and its backward(); call step() after backward()")
+    of_tables: Tensor | None = None
+    of_weights = None
+    if ctx.needs_input_grad[0]:
+        # Only a dense gradient can be differentiated again.
+        nested = torch.is_grad_enabled() and (grad.requires_grad or ctx.needs_input_grad[3])
+        token, batch = None if nested else ctx.token, (indices, offsets, per_sample_weights)
+        if type(token) is Tensor and type(grad) is Tensor:
+            of_tables = row_gradient(grad, *batch, ctx.spec, ctx.dtype, ctx.grad_dtype)
+        else:
+            of_tables = table_grad(grad, *batch, Token(token) if type(token) is Tensor else token, ctx.spec, ctx.dtype)
+    if weight is not None:
+        of_weights = weights_grad(grad, weight, indices, offsets, ctx.spec).to(per_sample_weights.dtype)
+    return of_tables, None, None, of_weights, None, None, None
+
+
+# The lookup is linear in the tables and in the per-sample weights, so the three ops are each other's derivatives.
+
+
+def _setup_table_grad(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, _, ctx.spec, _ = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _table_grad_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    output_grad, indices, offsets, weights = ctx.saved_tensors
+    tables, of_output_grad, of_weights = grad.to_dense().contiguous(), None, None
+    if ctx.needs_input_grad[0]:
+        of_output_grad = lookup(tables, indices, offsets, weights, None, ctx.spec, FLOAT_NAMES[output_grad.dtype])
+    if ctx.needs_input_grad[3]:
+        of_weights = weights_grad(output_grad, tables, indices, offsets, ctx.spec).to(weights.dtype)
+    return of_output_grad, None, None, of_weights, None, None, None
+
+
+def _setup_weights_grad(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.spec = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _weights_grad_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    output_grad, weight, indices, offsets = ctx.saved_tensors
+    of_output_grad = of_tables = None
+    if ctx.needs_input_grad[0]:
+        of_output_grad = lookup(weight, indices, offsets, grad, None, ctx.spec, FLOAT_NAMES[output_grad.dtype])
+    if ctx.needs_input_grad[1]:
+        of_tables = table_grad(output_grad, indices, offsets, grad, None, ctx.spec, weight.dtype)
+    return of_output_grad, of_tables, None, None, None
+
+
+lookup.register_autograd(_lookup_backward, setup_context=_setup_lookup)
+table_grad.register_autograd(_table_grad_backward, setup_context=_setup_table_grad)
+weights_grad.register_autograd(_weights_grad_backward, setup_context=_setup_weights_grad)

@@ -61,7 +61,10 @@ QuantizedTableBatchedEmbedding.update_rows(name, rows, values)
 RowGradient
 RowGradient.data
 RowGradient.data_ptr()
+RowGradient.is_shared()
 RowGradient.numpy(*, force=False)
+RowGradient.share_memory_()
+RowGradient.storage()
 RowGradient.to_dense(dtype=None, *, masked_grad=None)
 RowGradient.tolist()
 RowTracker(module, *, scan=False)

@@ -1,6 +1,6 @@
-// Pooled forward over packed rows. The work is cut as tbe/share.cuh describes.
+// Pooled forward over packed rows. The work is cut as tbe/partition.cuh describes.
 #include "quantized/lanes.cuh"
-#include "tbe/share.cuh"
+#include "tbe/partition.cuh"
 
 // Adds the rows of a lane group's `range` of lookups to `sum`, and calls `added(position)` after each. The whole warp
 // calls it, with a range per group.

@@ -1,4 +1,4 @@
-// CPU entry point of cache.h, on one thread: with no GPU the cache gains nothing, and is there for portability.
+// CPU entry point of cache_replace.h, on one thread: with no GPU the cache gains nothing, and is there for portability.
 #include <cstring>
 
 #include "common/cpu.h"
@@ -7,7 +7,7 @@ INLINE u64 fetch_add(u64* counter, u64 amount) { return (*counter += amount) - a
 INLINE u64 reserve(u64* counter, u32 amount) { return fetch_add(counter, amount); }
 INLINE bool swap_if(i32* value, i32 expected, i32 wanted) { return *value == expected && (*value = wanted, true); }
 
-#include "tbe/cache.h"
+#include "tbe/cache_replace.h"
 
 CPU_KERNEL(tbe_cache_admit, CacheArgs) {
   const u32 now = a.now();

@@ -1,4 +1,4 @@
-// CUDA entry points of cache.h. Each strides over its items.
+// CUDA entry points of cache_replace.h. Each strides over its items.
 #include "common/cuda.cuh"
 
 INLINE u64 fetch_add(u64* counter, u64 amount) { return atomicAdd(counter, amount); }
@@ -16,7 +16,7 @@ INLINE u64 reserve(u64* counter, u32 amount) {
   return start + before;
 }
 
-#include "tbe/cache.h"
+#include "tbe/cache_replace.h"
 
 static_assert(kThreads == kAges);
 

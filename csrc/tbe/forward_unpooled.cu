@@ -26,7 +26,7 @@ CUDA_KERNEL(tbe_forward_unpooled, LookupArgs, kBagThreads, 8) {
     for (int done = 0; done < count; done += groups * kDepth) {
       for (int slice = 0; slice < slice_count(dim); ++slice) {
         const Lane<V> lane(dim, slice);
-        Piece<WEIGHT, V> pieces[kDepth];
+        Fragment<WEIGHT, V> pieces[kDepth];
 #pragma unroll
         for (int k = 0; k < kDepth; ++k) {
           const int item = done + k * groups + group;

@@ -1,6 +1,6 @@
-// Pooled forward, v2: the work is cut by column slice and by lookups, as share.cuh describes.
+// Pooled forward, v2: the work is cut by column slice and by lookups, as partition.cuh describes.
 #include "tbe/lookup.cuh"
-#include "tbe/share.cuh"
+#include "tbe/partition.cuh"
 
 CUDA_KERNEL(tbe_forward_v2, LookupArgs, kThreads, 8) {
   __shared__ float carries[kPerLane][kThreads];

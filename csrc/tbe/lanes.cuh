@@ -49,7 +49,7 @@ struct Lane {
 
 // A lane's 8 elements of a row, as stored. What is not loaded is 0.
 template <class T, int V>
-struct Piece {
+struct Fragment {
   Pack<T, V> packs[kPerLane / V];
 
   template <Access How>
@@ -80,13 +80,13 @@ struct Values {
   float at[kPerLane] = {};
 
   template <class T, int V>
-  INLINE void set(const Piece<T, V>& piece) {
+  INLINE void set(const Fragment<T, V>& piece) {
 #pragma unroll
     for (int e = 0; e < kPerLane; ++e) at[e] = piece[e];
   }
 
   template <class T, int V>
-  INLINE void add(const Piece<T, V>& piece, float scale) {
+  INLINE void add(const Fragment<T, V>& piece, float scale) {
 #pragma unroll
     for (int e = 0; e < kPerLane; ++e) at[e] += scale * piece[e];
   }

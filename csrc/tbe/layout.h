@@ -1,4 +1,4 @@
-// The tables of a module and a batch of lookups, as kernels see them. opspack/tbe/arguments.py packs these structs.
+// The tables of a module and a batch of lookups, as kernels see them. opspack/tbe/kernels/arguments.py packs these structs.
 #pragma once
 
 #include "common/base.h"

@@ -5,7 +5,7 @@
 #include "tbe/lanes.cuh"
 #include "tbe/lookup.h"
 
-constexpr int kBagThreads = 128;  // In a block of the kernels that do not share out work by `share.cuh`.
+constexpr int kBagThreads = 128;  // In a block of the kernels that do not share out work by `partition.cuh`.
 
 // Rows that a lane group has in flight. A row that is read element by element takes a register for each.
 template <int V>
@@ -25,7 +25,7 @@ INLINE const WEIGHT* advanced(const WEIGHT* start, u32 count, u32 width) {
 
 // Loads a lane's piece of the row at `place`. Rows that the GPU's caches hold are bound by these instructions.
 template <int V>
-INLINE void load_row(Piece<WEIGHT, V>& piece, const LookupArgs& a, const Feature& feature, const Lane<V>& lane,
+INLINE void load_row(Fragment<WEIGHT, V>& piece, const LookupArgs& a, const Feature& feature, const Lane<V>& lane,
                      u32 place) {
   if constexpr (V == 1 || CACHED) {
     piece.template load<Access::kReadOnly>(a.row_at(feature, place), lane, place != kNoRow);
@@ -68,7 +68,7 @@ INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Lane<
     const int turns = lesser<u32>(group, ceil_div<u32>(longest - done, kDepth));
 #pragma unroll 1
     for (int turn = 0; turn < turns; ++turn) {
-      Piece<WEIGHT, V> pieces[kDepth];
+      Fragment<WEIGHT, V> pieces[kDepth];
 #pragma unroll
       for (int k = 0; k < kDepth; ++k) {
         load_row(pieces[k], a, feature, lane, __shfl_sync(kAllLanes, places[k], turn, group));

@@ -2,7 +2,7 @@
 // Macros: WEIGHT, OUTPUT, INDEX and OFFSET (types); MEAN and WEIGHTED (0 or 1).
 #pragma once
 
-#include "tbe/cached.h"
+#include "tbe/cache_view.h"
 
 struct LookupArgs {
   Layout layout;

@@ -2,7 +2,7 @@
 // Macros: WEIGHT and GRAD (types); RULE (of rules.h); POOLED, SCALED, STOCHASTIC and CACHED (0 or 1).
 #pragma once
 
-#include "tbe/cached.h"
+#include "tbe/cache_view.h"
 #include "tbe/rules.h"
 #include "tbe/sorted.h"
 

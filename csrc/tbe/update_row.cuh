@@ -19,7 +19,7 @@ INLINE Values sum_terms(const Lane<V>& lane, u32 count, Terms term) {
   Values sum;
   const auto add = [&](u32 done, auto depth) {
     constexpr int kCount = decltype(depth)::kValue;
-    Piece<T, V> pieces[kCount];
+    Fragment<T, V> pieces[kCount];
     float scales[kCount];
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
@@ -89,8 +89,8 @@ INLINE void deliver(const Update& u, const Step& step, const Table& table, Targe
 #pragma unroll 1
     for (int slice = 0; slice < slices; ++slice) {
       const Lane<V> lane(table.dim, slice);
-      Piece<WEIGHT, V> weight;
-      Piece<float, V> states[R::kStates + 1];
+      Fragment<WEIGHT, V> weight;
+      Fragment<float, V> states[R::kStates + 1];
       weight.template load<Access::kStream>(data.weight, lane, updates && R::kUpdates);
 #pragma unroll
       for (int s = 0; s < R::kStates; ++s) {

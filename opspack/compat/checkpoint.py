@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from opspack.compat.enums import EmbeddingLocation
-from opspack.tbe import residence
+from opspack.tbe.host import placement
 
 FAMILIES = ("weights", "momentum1", "momentum2")
 BUFFERS = {
@@ -43,9 +43,9 @@ class Family(NamedTuple):
     def views(self) -> list[Tensor]:
         """A cache empties when its tensor's version rises, so `MANAGED` tables, never cached, have their own."""
         views = []
-        for flat, start, shape, placement in zip(*self, strict=True):
+        for flat, start, shape, location in zip(*self, strict=True):
             view = flat[start : start + math.prod(shape)].view(shape)
-            views.append(view.data if placement == EmbeddingLocation.MANAGED else view)
+            views.append(view.data if location == EmbeddingLocation.MANAGED else view)
         return views
 
     def _tables_in(self, suffix: str) -> list[int]:
@@ -68,7 +68,7 @@ class Family(NamedTuple):
             *firsts, total = accumulate([0, *(sizes[table] for table in tables)])
             starts.update(zip(tables, firsts, strict=True))
             if total != flat.numel() or firsts != [self.starts[table] for table in tables]:
-                stored = residence.on_host(flat)
+                stored = placement.on_host(flat)
                 flat = torch.cat([stored[self.starts[table] :][: sizes[table]] for table in tables])
             buffers[suffix] = flat
         placements = [int(self.placements[table]) for table in features]

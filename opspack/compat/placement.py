@@ -19,10 +19,11 @@ from opspack.runtime.pages import prefer_huge
 from opspack.sparse.kernels.batches import feature_of_ids
 from opspack.sparse.plan import spell
 from opspack.sparse.regroup import regroup
-from opspack.tbe import cache, ops, residence
+from opspack.tbe import ops
+from opspack.tbe.host import placement, row_cache
+from opspack.tbe.kernels.records import Lookups
 from opspack.tbe.layout import Layout
 from opspack.tbe.module import TableBatchedEmbedding
-from opspack.tbe.records import Lookups
 from opspack.tbe.rules import RULES
 
 MANAGED = (EmbeddingLocation.MANAGED, EmbeddingLocation.MANAGED_CACHING)
@@ -38,7 +39,7 @@ def _flag_ids(flags: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
     return flags[feature_of_ids(offsets, first_bags, indices.shape[0]).clamp(0, features - 1)]
 
 
-class _PartialCache(cache.RowCache):
+class _PartialCache(row_cache.RowCache):
     """Admits no row of the features in `uncached`, so host memory always has their newest values."""
 
     uncached: Tensor
@@ -88,7 +89,7 @@ class Part:
         self._watch()
 
     def _watch(self) -> None:
-        self._cache = cache.find(self.native.weight)
+        self._cache = row_cache.find(self.native.weight)
         self._unversioned = self.native.weight.data  # A compiled backward checks the version of all that it reads.
 
     def __getstate__(self) -> dict[str, Any]:
@@ -113,7 +114,7 @@ class Part:
         else:
             native.to(device)
         native.requires_grad_()
-        if self.cache_rows and device.type != "meta" and cache.find(native.weight) is None:
+        if self.cache_rows and device.type != "meta" and row_cache.find(native.weight) is None:
             layout = native._layout
             rows = _PartialCache(layout, native.weight, self.cache_rows, False)
             rows.uncached = torch.tensor([not cached[self.tables[own]] for own in layout.feature_tables], device=device)
@@ -225,7 +226,7 @@ class Placement:
 
     def empty_cache(self) -> None:
         self.flush()  # It warns if changed rows overwrite what was written through older views.
-        residence.release(self.parts[-1].native.weight)
+        placement.release(self.parts[-1].native.weight)
 
     @property
     def steps(self) -> Tensor:

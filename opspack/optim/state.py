@@ -10,12 +10,13 @@ from torch import Tensor
 from opspack.meta import tbe as meta
 from opspack.optim.group import Group
 from opspack.runtime import graphs, pages
-from opspack.tbe import cache, checkpoint, observers, ops, residence
+from opspack.tbe import checkpoint, observers, ops
 from opspack.tbe.gradient import RowGradient
+from opspack.tbe.host import placement, row_cache
+from opspack.tbe.kernels.records import Sorted
+from opspack.tbe.kernels.reference import update_rows
 from opspack.tbe.layout import SPEC_ATTRIBUTE, Layout
 from opspack.tbe.parts import Sum
-from opspack.tbe.records import Sorted
-from opspack.tbe.reference import update_rows
 from opspack.tbe.rules import RULES, Rule, Step
 from opspack.transfer.host_memory import wait_for
 
@@ -93,11 +94,11 @@ class State:
         rows = Layout.of(self.spec).total_rows if self.spec else len(_as_rows(parameter))
         shapes = [parameter.shape] * len(RULES[rule].element_states) + [(rows,)] * len(RULES[rule].row_states)
         dtype = torch.promote_types(parameter.dtype, torch.float32)
-        self.on_host: bool = getattr(parameter, residence.HOST_ATTRIBUTE, False)
-        self._cache = cache.find(parameter)  # Held, so that cached state outlives the module.
+        self.on_host: bool = getattr(parameter, placement.HOST_ATTRIBUTE, False)
+        self._cache = row_cache.find(parameter)  # Held, so that cached state outlives the module.
         self.buffers = [torch.tensor([0, seed], device=parameter.device)]
         for shape, on_host in zip(shapes, self._host_states(self.on_host), strict=True):
-            self.buffers.append((residence.zeros if on_host else pages.zeros)(shape, dtype, parameter.device))
+            self.buffers.append((placement.zeros if on_host else pages.zeros)(shape, dtype, parameter.device))
         if self._cache:
             per_element = 1 + len(RULES[rule].element_states)
             self._cache.hold_states(self.buffers[1:per_element], self.buffers[per_element:])
@@ -117,7 +118,7 @@ class State:
     def views(self, for_kernels: bool = False) -> dict[str, Tensor]:
         """Live views of the buffers, as `Optimizer.state` and the state dict show them: by table name, for tables."""
         rule, (counters, *buffers) = RULES[self.rule], self.buffers
-        buffers = buffers if for_kernels else [residence.on_host(buffer) for buffer in buffers]
+        buffers = buffers if for_kernels else [placement.on_host(buffer) for buffer in buffers]
         views = {"step": counters[0]}
         named = zip(rule.element_states + rule.row_states, buffers, strict=True)
         if self.spec is None:
@@ -165,15 +166,15 @@ class State:
 
     def follow(self, parameter: Tensor) -> bool:
         """Moves to where the parameter is, and tells whether it had to."""
-        device, on_host = parameter.device, getattr(parameter, residence.HOST_ATTRIBUTE, False)
-        if (rows := cache.find(parameter)) is not self._cache:
+        device, on_host = parameter.device, getattr(parameter, placement.HOST_ATTRIBUTE, False)
+        if (rows := row_cache.find(parameter)) is not self._cache:
             self.flush()  # The old cache may hold the newest state.
             self._cache = rows
         if self.buffers[0].device == device and self.on_host == on_host:
             return False
         counters, *states = self.buffers
         placed = zip(states, self._host_states(on_host), strict=True)
-        states = [residence.moved(state, state.dtype, device) if host else state.to(device) for state, host in placed]
+        states = [placement.moved(state, state.dtype, device) if host else state.to(device) for state, host in placed]
         self.buffers, self.on_host = [counters.to(device), *states], on_host
         return True
 

@@ -15,9 +15,9 @@ from opspack.runtime.fields import Fields
 from opspack.runtime.integers import ceil_div, maximum, minimum, scaled
 from opspack.runtime.operators import operator
 from opspack.runtime.sources import constants
-from opspack.tbe import arguments, reference
-from opspack.tbe.cuda import shared_blocks
-from opspack.tbe.records import Lookups
+from opspack.tbe.kernels import arguments, reference
+from opspack.tbe.kernels.cuda import shared_blocks
+from opspack.tbe.kernels.records import Lookups
 
 _POOLED, _UNPOOLED = constants("quantized/forward.cu"), constants("quantized/forward_unpooled.cu")
 _STORAGE = descriptors.Record(

@@ -8,7 +8,8 @@ from torch import Tensor
 from opspack.quantized import codec
 from opspack.quantized.layout import Format, choose_formats
 from opspack.quantized.packed import label
-from opspack.tbe import cache, observers, residence
+from opspack.tbe import observers
+from opspack.tbe.host import placement, row_cache
 from opspack.tbe.layout import Layout
 from opspack.tbe.module import TableBatchedEmbedding
 from opspack.transfer.host_memory import wait_for
@@ -79,7 +80,7 @@ class RowTracker:
 
 def _settle(weight: Tensor) -> Tensor:
     """The weight, detached, once the updates of every stream are in it. A cache keeps its rows."""
-    if rows := cache.find(weight):
+    if rows := row_cache.find(weight):
         rows.flush()
     wait_for(weight.device)
     return weight.detach()
@@ -100,7 +101,7 @@ def _checksums(layout: Layout, weight: Tensor) -> Tensor:
 def _read(
     layout: Layout, weight: Tensor, flags: Tensor, formats: Sequence[Format | None]
 ) -> dict[str, tuple[Tensor, Tensor]]:
-    changes, stored = {}, residence.on_host(weight)
+    changes, stored = {}, placement.on_host(weight)
     for number, (own, format) in enumerate(zip(layout.split_rows(flags), formats, strict=True)):
         if len(rows := own.nonzero()[:, 0].to(stored.device)):
             source = layout.view(stored, number)

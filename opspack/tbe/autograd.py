@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opspack.tbe import cache, ownership
+from opspack.tbe import ownership
+from opspack.tbe.host import row_cache
 from opspack.tbe.layout import FLOAT_NAMES
 from opspack.tbe.ops import lookup, table_grad, weights_grad
 from opspack.tbe.token import Token, row_gradient
@@ -20,7 +21,7 @@ def _setup_lookup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     # The tables are saved only if backward reads them, so that they may otherwise be updated before it runs.
     reads_tables = per_sample_weights is not None and per_sample_weights.requires_grad
     # A saved-tensor hook may copy what is saved, and a copy of cached tables lacks their newest rows.
-    ctx.cached = (weight, weight._version) if reads_tables and cache.find(weight) else None
+    ctx.cached = (weight, weight._version) if reads_tables and row_cache.find(weight) else None
     ctx.save_for_backward(indices, offsets, per_sample_weights, weight if reads_tables and not ctx.cached else None)
 
 

@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opspack.runtime import faults
 from opspack.runtime.eager import outside_dynamo
-from opspack.tbe import cache, observers
+from opspack.tbe import observers
 from opspack.tbe.contents import Contents
+from opspack.tbe.host import row_cache
 from opspack.tbe.layout import FLOATS, SPEC_ATTRIBUTE, Layout
 from opspack.tbe.parts import Sum
 from opspack.tbe.rules import NORM_RULES
@@ -161,7 +162,7 @@ def _run_dense(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _expect_writes(spec: str) -> None:
-    cache.expect_writes(spec)
+    row_cache.expect_writes(spec)
     observers.expect_writes(spec)
 
 

@@ -9,9 +9,9 @@ from opspack.runtime.fields import Fields
 from opspack.runtime.integers import ceil_div
 from opspack.runtime.operators import operator
 from opspack.runtime.sources import constants
-from opspack.tbe.arguments import layout_fields
+from opspack.tbe.kernels.arguments import layout_fields
+from opspack.tbe.kernels.records import Sorted
 from opspack.tbe.layout import Layout
-from opspack.tbe.records import Sorted
 
 _THREADS = constants("tbe/mark.cu").kThreads
 

@@ -11,12 +11,13 @@ from opspack.meta import tbe as meta
 from opspack.runtime.eager import unobserved
 from opspack.runtime.pages import prefer_huge
 from opspack.runtime.state_dicts import LoadsWhole, apart, separate
-from opspack.tbe import cache, checkpoint, residence, shards, symbolic, variable_batch, views
+from opspack.tbe import checkpoint, shards, symbolic, variable_batch, views
 from opspack.tbe.autograd import lookup
 from opspack.tbe.conversion import describe_bags
+from opspack.tbe.host import placement, row_cache
+from opspack.tbe.kernels.records import Lookups
 from opspack.tbe.layout import FLOAT_NAMES, FLOATS, SPEC_ATTRIBUTE, Layout, Table, make_spec
 from opspack.tbe.observers import notify_observers, updating
-from opspack.tbe.records import Lookups
 from opspack.tbe.token import Token
 from opspack.transfer import host_memory
 
@@ -65,7 +66,7 @@ class TableBatchedEmbedding(LoadsWhole):
             if value not in FLOATS:
                 raise TypeError(f"{name} must be torch.float32, torch.float16 or torch.bfloat16, got {value!r}")
         self.output_dtype = output_dtype
-        self._cache_rows, self._on_host = residence.check_options(location, cache_rows), location == "host"
+        self._cache_rows, self._on_host = placement.check_options(location, cache_rows), location == "host"
         self._set_weight(nn.Parameter(self._allocate(torch.empty(0, dtype=dtype, device=device))))
         self.reset_parameters()
 
@@ -151,7 +152,7 @@ class TableBatchedEmbedding(LoadsWhole):
         On a side stream it overlaps with the rest of the model. This module's own kernels wait for it.
         """
         meta.output_shape(self._layout, indices, offsets, None, self.weight.device)
-        if rows := cache.find(self.weight):
+        if rows := row_cache.find(self.weight):
             rows.prefetch(Lookups.of(indices, offsets, None))
 
     def flush(self) -> None:
@@ -160,15 +161,15 @@ class TableBatchedEmbedding(LoadsWhole):
         Until the next lookup or update, the tables and their optimizer state may be read and written by any means.
         """
         if self._on_host:
-            residence.release(self.weight)
+            placement.release(self.weight)
             host_memory.wait_for(self.weight.device)
 
     def cache_stats(self) -> dict[str, int]:
         """Counts so far: lookups whose row was cached as their forward began (`"hits"`) or was not (`"misses"`), and
         rows that were evicted (`"evictions"`). All are 0 without a cache. It waits for the device.
         """
-        rows = cache.find(self.weight)
-        return (rows.stats() if rows else cache.CacheStats(0, 0, 0))._asdict()
+        rows = row_cache.find(self.weight)
+        return (rows.stats() if rows else row_cache.CacheStats(0, 0, 0))._asdict()
 
     @property
     def tables(self) -> views.Tables:
@@ -177,7 +178,7 @@ class TableBatchedEmbedding(LoadsWhole):
 
     def reset_parameters(self) -> None:
         """Draws each table uniformly from within 1 / sqrt(rows) of zero, as DLRM does."""
-        residence.release(self.weight)
+        placement.release(self.weight)
         with shards.writing(self.weight.detach()) as flat:
             self._layout.clear_gaps(flat)
             for table in self._layout.split(flat):
@@ -204,28 +205,28 @@ class TableBatchedEmbedding(LoadsWhole):
 
     def _allocate(self, like: Tensor) -> Tensor:
         shape = (self._layout.numel,)
-        return residence.zeros(shape, like.dtype, like.device) if self._on_host else prefer_huge(like.new_empty(shape))
+        return placement.zeros(shape, like.dtype, like.device) if self._on_host else prefer_huge(like.new_empty(shape))
 
     def _settled_weight(self) -> Tensor:
         """The weight, detached, where it is stored and with every update in it."""
         if not self._on_host:
             return self.weight.detach()
-        residence.release(self.weight)
-        return residence.on_host(self.weight)
+        placement.release(self.weight)
+        return placement.on_host(self.weight)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name != "weight" or not isinstance(param, nn.Parameter) or param is self._parameters.get(name):
             return super().register_parameter(name, param)
         self._check_weight(param)
         if self._on_host and not hasattr(param, SPEC_ATTRIBUTE):
-            param.data = residence.moved(param, param.dtype, param.device)
+            param.data = placement.moved(param, param.dtype, param.device)
         self._set_weight(param)
 
     def _check_weight(self, weight: Tensor) -> None:
         if (spec := getattr(weight, SPEC_ATTRIBUTE, None)) is not None:
             # A row cache serves the features of one module.
             fits = spec == self._spec if self._on_host else Layout.of(spec).tables == self._layout.tables
-            if not fits or getattr(weight, residence.HOST_ATTRIBUTE) != self._on_host:
+            if not fits or getattr(weight, placement.HOST_ATTRIBUTE) != self._on_host:
                 raise ValueError("weight belongs to a module of other tables or options; build both alike to share it")
         elif weight.shape != (self._layout.numel,) or weight.dtype not in FLOATS or not weight.is_contiguous():
             raise ValueError(
@@ -235,7 +236,7 @@ class TableBatchedEmbedding(LoadsWhole):
 
     def _set_weight(self, weight: nn.Parameter) -> None:
         if (old := self._parameters.get("weight")) is not None:
-            residence.release(old)
+            placement.release(old)
         super().register_parameter("weight", weight)
         self._adopt_weight()
 
@@ -244,13 +245,13 @@ class TableBatchedEmbedding(LoadsWhole):
         weight = self.weight
         checkpoint.MODULES.add(self)
         vars(weight).setdefault(SPEC_ATTRIBUTE, self._spec)  # Another module may have had the weight first.
-        setattr(weight, residence.HOST_ATTRIBUTE, self._on_host)
+        setattr(weight, placement.HOST_ATTRIBUTE, self._on_host)
         # GradScaler refuses fp16 gradients. A RowGradient only carries the label, so this costs no memory.
         weight.grad_dtype = torch.float32 if weight.dtype == torch.float16 else weight.dtype
         self._token = Token(torch.empty(0, device=weight.device))
-        self._cache = cache.find(weight)  # Only held. A shallow copy shares it.
+        self._cache = row_cache.find(weight)  # Only held. A shallow copy shares it.
         if self._cache_rows and not weight.is_meta and self._cache is None:
-            self._cache = cache.RowCache(self._layout, weight, self._cache_rows, self._caches_states)
+            self._cache = row_cache.RowCache(self._layout, weight, self._cache_rows, self._caches_states)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "TableBatchedEmbedding":
         if self._on_host:
@@ -260,8 +261,8 @@ class TableBatchedEmbedding(LoadsWhole):
                 raise RuntimeError("tables with location='host' cannot be put in shared memory; use location='device'")
             if (like.dtype, like.device) == (self.weight.dtype, self.weight.device):
                 return self
-            residence.release(self.weight)
-            moved = residence.moved(self.weight, like.dtype, like.device)
+            placement.release(self.weight)
+            moved = placement.moved(self.weight, like.dtype, like.device)
         grad, self.weight.grad, dtype = self.weight.grad, None, self.weight.dtype
         try:
             return super()._apply((lambda t: moved if t is self.weight else fn(t)) if self._on_host else fn, recurse)
@@ -279,7 +280,7 @@ class TableBatchedEmbedding(LoadsWhole):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if self._on_host:
-            self.weight.data = residence.moved(self.weight, self.weight.dtype, self.weight.device)
+            self.weight.data = placement.moved(self.weight, self.weight.dtype, self.weight.device)
         self._adopt_weight()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -332,14 +333,14 @@ class TableBatchedEmbedding(LoadsWhole):
             flat = self._allocate(torch.empty(0, dtype=dtype, device=device))
         else:
             settled = self._settled_weight()
-            flat = residence.moved(settled, dtype, device) if self._on_host else settled.to(device, dtype)
+            flat = placement.moved(settled, dtype, device) if self._on_host else settled.to(device, dtype)
         self._set_weight(nn.Parameter(flat, weight.requires_grad))
 
 
 def _is_exporting() -> bool:
     """An exported program holds the weight and not its cache, so this also flushes caches when it is true."""
     if exporting := torch.compiler.is_exporting():
-        cache.flush_all()
+        row_cache.flush_all()
     return exporting
 
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opspack.tbe import cache, locks
+from opspack.tbe import locks
+from opspack.tbe.host import row_cache
+from opspack.tbe.kernels.records import Sorted
 from opspack.tbe.layout import SPEC_ATTRIBUTE, Layout
 from opspack.tbe.marking import mark_rows_
-from opspack.tbe.records import Sorted
 from opspack.transfer import host_memory
 
 UPDATE_OBSERVERS = WeakIdKeyDictionary()
@@ -82,7 +83,7 @@ def _observers(weight: Tensor) -> Collection[ChangedRows]:
 
 def exclusive(weight: Tensor) -> contextlib.AbstractContextManager[object]:
     """Keeps other threads' updates of a followed weight out. A cache's lock serves for both, so no order is needed."""
-    if rows := cache.find(weight):
+    if rows := row_cache.find(weight):
         return rows.lock
     observers = _observers(weight)
     return observers.lock if isinstance(observers, _Observers) else contextlib.nullcontext()
@@ -102,7 +103,7 @@ def updating(weight: Tensor, touched: Sorted | None) -> Iterator[None]:
 
     No other thread can take the marks until the update is queued.
     """
-    rows = cache.find(weight)
+    rows = row_cache.find(weight)
     with exclusive(weight):
         if rows:
             rows.follow_outside_writes()

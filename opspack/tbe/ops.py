@@ -13,9 +13,10 @@ from opspack.meta import tbe as meta
 from opspack.runtime.dispatch import Backends
 from opspack.runtime.operators import operator
 from opspack.runtime.plans.recorder import planned
-from opspack.tbe import cache, cpu, cuda, reference
+from opspack.tbe.host import row_cache
+from opspack.tbe.kernels import cpu, cuda, reference
+from opspack.tbe.kernels.records import Gradient, Lookups, Sorted, Target
 from opspack.tbe.layout import Layout
-from opspack.tbe.records import Gradient, Lookups, Sorted, Target
 from opspack.tbe.rules import NORM_RULES, RULES, SETTINGS
 
 _forward = Backends(cuda.forward, cpu.forward, reference.forward)
@@ -60,7 +61,7 @@ def lookup(
 ) -> Tensor:
     """Looks up and pools. With a `token`, the gradient of `weight` is a `RowGradient`, and else dense."""
     variable = os.environ.get("OPSPACK_TBE_V2", "")
-    with cache.using(weight) as rows:
+    with row_cache.using(weight) as rows:
         return _look_up(weight, indices, offsets, per_sample_weights, spec, output_dtype, variable, rows)
 
 
@@ -73,7 +74,7 @@ def _look_up(
     spec: str,
     output_dtype: str,
     variable: str,
-    rows: cache.RowCache | None,
+    rows: row_cache.RowCache | None,
 ) -> Tensor:
     output = meta.lookup(weight, indices, offsets, weights, None, spec, output_dtype)
     layout, lookups = Layout.of(spec), Lookups.of(indices, offsets, weights)
@@ -102,13 +103,13 @@ def table_grad(
 @operator("tbe_weights_grad", meta.weights_grad, pure=False)
 def weights_grad(output_grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, spec: str) -> Tensor:
     """The gradient of the per-sample weights, in fp32."""
-    with cache.using(weight) as rows:
+    with row_cache.using(weight) as rows:
         return _differentiate_weights(output_grad, weight, indices, offsets, spec, rows)
 
 
 @planned
 def _differentiate_weights(
-    output_grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, spec: str, rows: cache.RowCache | None
+    output_grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, spec: str, rows: row_cache.RowCache | None
 ) -> Tensor:
     result = meta.weights_grad(output_grad, weight, indices, offsets, spec).zero_()
     lookups = Lookups.of(indices, offsets, None)
@@ -160,7 +161,7 @@ def update_(
     stochastic: bool,
 ) -> None:
     """One optimizer step. `state` lists the counters, the rule's states per element, then its state per row."""
-    rows = cache.find(weight)
+    rows = row_cache.find(weight)
     with rows.in_order() if rows else contextlib.nullcontext():
         _apply_rule(weight, state, gradient, settings, spec, rule, stochastic, rows)
 
@@ -174,7 +175,7 @@ def _apply_rule(
     spec: str,
     rule: str,
     stochastic: bool,
-    rows: cache.RowCache | None,
+    rows: row_cache.RowCache | None,
 ) -> None:
     meta.update(weight, state, gradient, settings, spec, rule, stochastic)
     counters, *states = state

@@ -10,8 +10,8 @@ from torch import Tensor
 from opspack.runtime import graphs
 from opspack.runtime.dispatch import type_of
 from opspack.tbe import marking, ops, ownership
+from opspack.tbe.kernels.records import Sorted
 from opspack.tbe.layout import Layout
-from opspack.tbe.records import Sorted
 
 CLAMPED: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 """The specs of tables that an optimizer trains with `max_gradient`, which needs their parts, by its state."""

@@ -12,7 +12,7 @@ import opspack
 from opspack.compat.enums import BoundsCheckMode, ComputeDevice, EmbOptimType, PoolingMode
 from opspack.compat.enums import EmbeddingLocation as Location
 from opspack.compat.training import SplitTableBatchedEmbeddingBagsCodegen as Split
-from opspack.tbe import cache
+from opspack.tbe.host import row_cache
 from opspack.transfer import host_memory
 from tests.compat.test_training import FEATURES, ROWS, assert_equal, batch, build, contents, step
 from tests.tbe import plain
@@ -52,8 +52,8 @@ def test_each_table_is_where_it_was_asked_to_be_and_the_cache_has_the_planned_si
     module = Split(specs, cache_load_factor=0.25)
     assert [module.weights_dev.numel(), module.weights_uvm.numel()] == [4096 * 4 + 1024 * 64, 640 * 8]
     assert [host_memory.owns(host_memory.host_view(own)) for own in (module.weights_dev, module.weights_uvm)] == [0, 1]
-    assert cache.find(module.weights_dev) is None
-    assert cache.find(module.weights_uvm)._weight.cached.shape == (160, 8)
+    assert row_cache.find(module.weights_dev) is None
+    assert row_cache.find(module.weights_uvm)._weight.cached.shape == (160, 8)
 
 
 @each_mix

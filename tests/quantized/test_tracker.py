@@ -10,7 +10,7 @@ import torch
 import opspack
 from opspack.quantized import QuantizedTableBatchedEmbedding, RowTracker
 from opspack.tbe import observers, ops
-from opspack.tbe.records import Sorted
+from opspack.tbe.kernels.records import Sorted
 from tests.tbe import concurrency
 from tests.tbe import plain as tbe
 

@@ -5,9 +5,9 @@ from torch import Tensor
 from opspack.runtime import cpu
 from opspack.runtime.pages import prefer_huge
 from opspack.runtime.sources import Define
-from opspack.tbe import arguments
+from opspack.tbe.kernels import arguments
+from opspack.tbe.kernels.records import Cache, Gradient, Lookups, Sorted, Target
 from opspack.tbe.layout import Layout
-from opspack.tbe.records import Cache, Gradient, Lookups, Sorted, Target
 
 
 def _read_rows(

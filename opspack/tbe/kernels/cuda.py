@@ -9,11 +9,11 @@ from torch import Tensor
 from opspack.runtime import cuda
 from opspack.runtime.integers import ceil_div, maximum, minimum, scaled
 from opspack.runtime.sources import constants
-from opspack.tbe import arguments
+from opspack.tbe.kernels import arguments
+from opspack.tbe.kernels.records import Cache, Gradient, Lookups, Sorted, Target
 from opspack.tbe.layout import Layout
-from opspack.tbe.records import Cache, Gradient, Lookups, Sorted, Target
 
-_LOOKUP, _SHARE = constants("tbe/lookup.cuh"), constants("tbe/share.cuh")
+_LOOKUP, _PARTITION = constants("tbe/lookup.cuh"), constants("tbe/partition.cuh")
 _SORT, _UPDATE, _MERGE = constants("tbe/sort.cu"), constants("tbe/update.cu"), constants("tbe/merge.cu")
 _WARP, _SLICE = _LOOKUP.kWarp, _LOOKUP.kSlice
 
@@ -111,12 +111,12 @@ def _grid_by_bag(layout: Layout, batch: int) -> Grid:
 
 
 def shared_blocks(device: torch.device, lanes: int, slices: int, each: int) -> int:
-    """The blocks that `share.cuh` hands out by work, where all lookups and bags together take `lanes` lanes.
+    """The blocks that `partition.cuh` hands out by work, where all lookups and bags together take `lanes` lanes.
 
     A lane group gets about `each` of them, or as few as 4 until the GPU is full. With the block that each slice adds,
     the blocks make whole waves: a last wave of a few takes as long as a full one.
     """
-    steps, wave = lanes // _SHARE.kThreads, 1024 // _SHARE.kThreads * cuda.multiprocessors(device)
+    steps, wave = lanes // _PARTITION.kThreads, 1024 // _PARTITION.kThreads * cuda.multiprocessors(device)
     waves = maximum((steps // each + slices + wave // 2) // wave, ceil_div(2 * slices, wave))
     return maximum(1, minimum(steps // 4, waves * wave - slices))
 
@@ -134,7 +134,7 @@ def _choose_forward(layout: Layout, device: torch.device, count: int, batch: int
     if (choose_version(layout, batch, count) if version == "auto" else version) == "v1":
         return "forward_v1", _grid_by_bag(layout, batch)
     blocks = shared_blocks(device, scaled(count + bags, shape.lanes_per_lookup), shape.slices, _V2_STEPS)
-    return "forward_v2", (blocks + shape.slices if batch else 0, _SHARE.kThreads, blocks)
+    return "forward_v2", (blocks + shape.slices if batch else 0, _PARTITION.kThreads, blocks)
 
 
 def forward(

@@ -19,9 +19,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from opspack.runtime import faults
 from opspack.runtime.fields import Fields
-from opspack.tbe import admission, arguments, locks
+from opspack.tbe import locks
+from opspack.tbe.host import replacement
+from opspack.tbe.kernels import arguments
+from opspack.tbe.kernels.records import Lookups
 from opspack.tbe.layout import Layout
-from opspack.tbe.records import Lookups
 from opspack.transfer import host_memory, rows
 
 _NO_CACHE = contextlib.nullcontext()
@@ -109,7 +111,7 @@ class RowCache:
         return self._weight.host.data_ptr(), self._device
 
     def fields(self) -> Fields:
-        """`CachedRows` of `cached.h`."""
+        """`CachedRows` of `cache_view.h`."""
         return {
             "slots": self._slots,
             "dirty": self._dirty,
@@ -157,13 +159,13 @@ class RowCache:
         if room == 0:
             return
         self._used = True
-        round_, *lists = admission.new_round(self._device, room)
+        round_, *lists = replacement.new_round(self._device, room)
         state = {"slots": self._slots, "owners": self._owners, "stamps": self._stamps, "dirty": self._dirty}
         sized = {**state, "capacity": self._capacity, "counters": self._counters}
-        request = admission.Request(self.layout, lookups, sized, round_, lists, not prefetching)
+        request = replacement.Request(self.layout, lookups, sized, round_, lists, not prefetching)
         # They are noted first, so that after an interrupt the next turn makes whatever moves have been planned.
         self._note_moves(*lists)
-        self._note_moves(*admission.plan(self._device, request))
+        self._note_moves(*replacement.plan(self._device, request))
         self._finish()
 
     def prefetch(self, lookups: Lookups) -> None:
@@ -199,10 +201,10 @@ class RowCache:
     def _capturing(self) -> bool:
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
-    def _note_moves(self, incoming: admission.Moves, outgoing: admission.Moves) -> None:
+    def _note_moves(self, incoming: replacement.Moves, outgoing: replacement.Moves) -> None:
         self._unfinished = [lambda: self._move(rows.PUT, outgoing), lambda: self._move(rows.SELECT, incoming)]
 
-    def _move(self, kind: rows.Kind, moves: admission.Moves) -> None:
+    def _move(self, kind: rows.Kind, moves: replacement.Moves) -> None:
         for host, indices, cached in self._copies(moves.rows):
             dst, src = (host, cached) if kind is rows.PUT else (cached, host)
             # Random rows move no faster on more multiprocessors, which only spread the addresses in flight.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opspack.tbe import cache
+from opspack.tbe.host import row_cache
 from opspack.transfer import host_memory
 
 HOST_ATTRIBUTE = "_opspack_on_host"
@@ -63,6 +63,6 @@ def on_host(tensor: Tensor) -> Tensor:
 
 def release(weight: Tensor) -> None:
     """Empties the weight's cache, if it has one, so that the tables and their state may be read and written."""
-    if found := cache.find(weight):
+    if found := row_cache.find(weight):
         found.follow_outside_writes()  # It warns if cached rows overwrite an earlier write.
         found.empty()

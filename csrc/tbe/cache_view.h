@@ -1,4 +1,4 @@
-// The row cache of tables in host memory, as the lookup and update kernels see it. cache.h decides what is in it.
+// The row cache of tables in host memory, as the lookup and update kernels see it. cache_replace.h decides what is in it.
 // Macros: CACHED (0 or 1), whether a kernel's arguments end with one of these.
 #pragma once
 

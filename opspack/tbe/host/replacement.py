@@ -1,4 +1,4 @@
-"""Runs the kernels of `csrc/tbe/cache.h`, which decide what enters and leaves the row cache."""
+"""Runs the kernels of `csrc/tbe/cache_replace.h`, which decide what enters and leaves the row cache."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,10 +12,10 @@ from opspack.runtime.dispatch import Backends
 from opspack.runtime.fields import Fields
 from opspack.runtime.integers import ceil_div
 from opspack.runtime.sources import constants
-from opspack.tbe import arguments
-from opspack.tbe import cuda as embedding_kernels
+from opspack.tbe.kernels import arguments
+from opspack.tbe.kernels import cuda as embedding_kernels
+from opspack.tbe.kernels.records import Lookups, Sorted
 from opspack.tbe.layout import Layout, Table, make_spec
-from opspack.tbe.records import Lookups, Sorted
 
 KEY_BITS = 20  # Two passes of the sort.
 _C, _ORDER = constants("tbe/cache.cu"), constants("tbe/cache_order.cu")

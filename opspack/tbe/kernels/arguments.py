@@ -13,8 +13,8 @@ from opspack.runtime.faults import slot
 from opspack.runtime.fields import Fields
 from opspack.runtime.sources import Define, constants
 from opspack.tbe.faults import first_code
+from opspack.tbe.kernels.records import Cache, Gradient, Lookups, Sorted, Target
 from opspack.tbe.layout import Layout
-from opspack.tbe.records import Cache, Gradient, Lookups, Sorted, Target
 
 _C = constants("tbe/lookup.cuh")
 BAG_WARPS = _C.kBagThreads // _C.kWarp

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from opspack.runtime import faults as record
 from opspack.tbe import faults
-from opspack.tbe.arguments import batch_size
+from opspack.tbe.kernels.arguments import batch_size
+from opspack.tbe.kernels.records import Cache, Gradient, Lookups, Sorted, Target
 from opspack.tbe.layout import Layout
-from opspack.tbe.records import Cache, Gradient, Lookups, Sorted, Target
 from opspack.tbe.rules import RULES, Rule, Step
 
 

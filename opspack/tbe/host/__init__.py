@@ -1,0 +1,1 @@
+"""Tables in host memory: their placement, the row cache, and its replacement policy."""

@@ -33,7 +33,7 @@ struct Span {
   INLINE i64 size() const { return greater(end - begin, 0ll); }
 };
 
-// Counted from an Offsets' `code`. opspack/jagged/problems.py words them.
+// Counted from an Offsets' `code`. opspack/jagged/faults.py words them.
 enum OffsetsFault { kNegative, kDecreasing, kPastLimit };
 
 struct Offsets {

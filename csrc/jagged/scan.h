@@ -35,7 +35,7 @@ struct Cumsum {
   }
 };
 
-// Counted from a selection's `code`. opspack/jagged/problems.py words them.
+// Counted from a selection's `code`. opspack/jagged/faults.py words them.
 enum SelectionFault { kNegativeLength, kTooManyRows, kBadPick, kBadStart };
 
 // What a selection needs. Line 0 turns `lengths` into offsets, and line 1 does so for the lengths that Choice selects.

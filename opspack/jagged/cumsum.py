@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from opspack.jagged import problems
+from opspack.jagged import faults
 from opspack.jagged.arguments import last_offset
 from opspack.jagged.kernels import maps, rows, scan
 from opspack.jagged.kernels.offsets import ENDLESS, Offsets
@@ -21,7 +21,7 @@ def cumsum(terms: Tensor, form: str) -> Tensor:
 @operator("offsets_range", meta.offsets_range)
 def _offsets_range(offsets: Tensor, size: int) -> Tensor:
     out = meta.offsets_range(offsets, size)
-    starts = Offsets(offsets.contiguous(), offsets.shape[0], size, problems.offsets_code("offsets", "range_size"))
+    starts = Offsets(offsets.contiguous(), offsets.shape[0], size, faults.offsets_code("offsets", "range_size"))
     rows.write_sources(out.device, out, maps.Positions((starts,)), 0)
     return out
 
@@ -36,7 +36,7 @@ def checked_offsets(offsets: Tensor, limit: int, name: str, bound: str) -> Tenso
 
 def covered_rows(offsets: Tensor, name: str, limit: int = ENDLESS) -> int:
     """Where a caller's offsets end. It waits for the device."""
-    return last_offset(checked_offsets(offsets, limit, name, problems.VALUES))
+    return last_offset(checked_offsets(offsets, limit, name, faults.VALUES))
 
 
 @traceable

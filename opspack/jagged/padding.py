@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.types import Number
 
-from opspack.jagged import problems
+from opspack.jagged import faults
 from opspack.jagged.arguments import as_padding, as_size, packed, promoted
 from opspack.jagged.cumsum import checked_offsets, covered_rows
 from opspack.jagged.fusion import decompose_when_compiling, is_empty
@@ -46,7 +46,7 @@ def _levels(offsets: Sequence[Tensor], rows: int, bound: str) -> list[Offsets]:
 
 
 def _unpad_bound(factor: Tensor | None, addend: Tensor | None) -> str:
-    return "total_L" if factor is None and addend is None else problems.VALUES
+    return "total_L" if factor is None and addend is None else faults.VALUES
 
 
 @operator("jagged_pad", meta.pad)
@@ -59,7 +59,7 @@ def _pad(
     addend: Tensor | None,
 ) -> Tensor:
     out = meta.pad(values, offsets, max_lengths, padding, factor, addend)
-    mapping = maps.Pad(_levels(offsets, values.shape[0], problems.VALUES), max_lengths)
+    mapping = maps.Pad(_levels(offsets, values.shape[0], faults.VALUES), max_lengths)
     operands = Operands(values.contiguous(), None, packed(factor), packed(addend), padding)
     move(out.device, out, out.shape[0] * math.prod(max_lengths), mapping, operands)
     return out
@@ -101,7 +101,7 @@ def _fused_pad(
         return None
     if out.is_cpu and statically_known_true(out.numel() * out.element_size() >= _LARGE_BYTES):
         return None
-    safe = [checked_offsets(*level) for level in _limits(offsets, values.shape[0], problems.VALUES)]
+    safe = [checked_offsets(*level) for level in _limits(offsets, values.shape[0], faults.VALUES)]
     sources = maps.padded_sources(safe, max_lengths)
     return combine(sources, Operands(values, None, factor, addend, padding), jagged_source=True).contiguous()
 

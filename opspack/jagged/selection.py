@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opspack.jagged import problems
+from opspack.jagged import faults
 from opspack.jagged.arguments import as_size, last_offset, packed, promoted
 from opspack.jagged.cumsum import covered_rows
 from opspack.jagged.kernels import maps, scan
@@ -42,7 +42,7 @@ def _plan_mask(lengths: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
 def _compress(values: Tensor, words: Tensor, rows: int, transposed: bool) -> Tensor:
     """The rows that a mask keeps. Transposed, it puts those back in their places, among zeros."""
     out = meta.compress(values, words, rows, transposed)
-    words, given, code = words.contiguous(), values.shape[0], problems.hint_code("total_L")
+    words, given, code = words.contiguous(), values.shape[0], faults.hint_code("total_L")
     mapping = maps.Expand(words, rows, given, code) if transposed else maps.Compress(words, given, rows, code)
     move(out.device, out, rows, mapping, Operands(values.contiguous()))
     return out
@@ -69,7 +69,7 @@ def copy_segments(
     Transposed, source segment i is added into target segment `picks[i]`, or placed after `shifts[i]` rows.
     """
     out = meta.copy_segments(values, source, target, rows, picks, shifts, transposed, hint)
-    code, values, picks = problems.hint_code(hint), values.contiguous(), packed(picks)
+    code, values, picks = faults.hint_code(hint), values.contiguous(), packed(picks)
     sources, targets = _scanned(source, values.shape[0], code), _scanned(target, rows, code)
     if picks is None or not transposed:
         mapping = maps.Pick(targets, sources, picks, packed(shifts), -1 if transposed else 1)

@@ -6,9 +6,9 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from opspack.jagged.arguments import last_offset
 from opspack.jagged.cumsum import checked_offsets
+from opspack.jagged.faults import VALUES
 from opspack.jagged.kernels.offsets import ENDLESS, Offsets
 from opspack.jagged.operators import operator
-from opspack.jagged.problems import VALUES
 from opspack.jagged.selection import copy_segments
 from opspack.meta import jagged as jagged_meta
 from opspack.meta import sparse as meta

@@ -2,7 +2,7 @@
 
 import functools
 
-from opspack.jagged import problems as jagged
+from opspack.jagged import faults as jagged
 from opspack.runtime import faults
 
 OUTSIDE, REPEATED = range(2)  # InvertFault in csrc/sparse/indices.h

@@ -1,20 +1,30 @@
 """Offsets, as the kernels of `csrc/jagged/offsets.h` and the references take them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from opspack.jagged import problems
+from opspack.jagged import faults
 from opspack.jagged.fusion import is_empty
+from opspack.runtime.fields import Fields, Packed
+from opspack.runtime.sources import constants
 
-ENDLESS = 2**62
+ENDLESS: int = constants("jagged/offsets.h").kEndless
 """A length or a limit that nothing reaches."""
 
 
-def ints_fields(ints: Tensor | None) -> tuple[int, int]:
-    return (0, 0) if ints is None else (ints.data_ptr(), ints.element_size())
+class _Spreadable(dict):
+    """Named fields that also unpack to their words, for the launchers that pass those by position."""
+
+    def __iter__(self) -> Any:
+        return iter(Packed(self).words({}))
+
+
+def ints_fields(ints: Tensor | None) -> Any:
+    """`Ints` of `offsets.h`."""
+    return _Spreadable({"data": ints, "bytes": 0 if ints is None else ints.element_size()})
 
 
 class Offsets(NamedTuple):
@@ -25,19 +35,25 @@ class Offsets(NamedTuple):
     code: int
 
     @classmethod
-    def of(cls, entries: Tensor, limit: int, name: str = "offsets", bound: str = problems.VALUES) -> "Offsets":
-        return cls(entries.contiguous(), entries.shape[0] - 1, limit, problems.offsets_code(name, bound))
+    def of(cls, entries: Tensor, limit: int, name: str = "offsets", bound: str = faults.VALUES) -> "Offsets":
+        return cls(entries.contiguous(), entries.shape[0] - 1, limit, faults.offsets_code(name, bound))
 
-    def fields(self) -> tuple[int, ...]:
-        return (self.entries.data_ptr(), self.entries.element_size(), self.segments, self.limit, self.code)
+    def fields(self) -> Any:
+        named: Fields = {
+            "entries": ints_fields(self.entries),
+            "segments": self.segments,
+            "limit": self.limit,
+            "code": self.code,
+        }
+        return _Spreadable(named)
 
     def checked(self) -> Tensor:
         """For the references: the entries as int64, after raising if they are bad."""
         entries = self.entries.long()
-        problems.report_first(self.code + problems.NEGATIVE, entries[:1] < 0, entries)
-        problems.report_first(self.code + problems.DECREASING, entries[1:] < entries[:-1], entries[1:], 1)
+        faults.report_first(self.code + faults.NEGATIVE, entries[:1] < 0, entries)
+        faults.report_first(self.code + faults.DECREASING, entries[1:] < entries[:-1], entries[1:], 1)
         last = entries[-1:]
-        problems.report_first(self.code + problems.PAST_LIMIT, last > self.limit, last, len(entries) - 1)
+        faults.report_first(self.code + faults.PAST_LIMIT, last > self.limit, last, len(entries) - 1)
         return entries
 
 

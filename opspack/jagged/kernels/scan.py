@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opspack.jagged import problems
+from opspack.jagged import faults
 from opspack.jagged.kernels.offsets import ints_fields
 from opspack.meta.jagged import CUMSUM_FORMS
-from opspack.runtime import cpu, cuda, faults
+from opspack.runtime import cpu, cuda
 from opspack.runtime.dispatch import Backends, address
+from opspack.runtime.faults import slot
 
 _THREADS = 256
 _MAX_SPANS = 1024
@@ -29,7 +30,7 @@ class _Job(NamedTuple):
     def arguments(self, spans: int, span_size: int) -> tuple[Tensor | None, tuple[int, ...]]:
         """A workspace, to keep until the kernels are queued, and their fields."""
         sums = self.terms.new_empty(self.lines * spans, dtype=torch.int64) if spans > 1 else None
-        alarm = (faults.slot(self.terms.device), self.code)
+        alarm = (slot(self.terms.device), self.code)
         return sums, (address(sums), self.lines, spans, span_size, *alarm, *self.fields)
 
     def defines(self) -> dict:
@@ -57,7 +58,7 @@ def _run_cpu(job: _Job) -> None:
 def _cumsum(run: Callable[[_Job], None], out: Tensor, terms: Tensor, form: str) -> None:
     lines, size = terms.shape if form == "complete" and terms.dim() == 2 else (1, terms.numel())
     fields = (out.data_ptr(), terms.data_ptr(), size, CUMSUM_FORMS.index(form))
-    run(_Job("Cumsum", terms, out.dtype, lines, size, problems.OVERFLOW, fields))
+    run(_Job("Cumsum", terms, out.dtype, lines, size, faults.OVERFLOW, fields))
 
 
 def _cumsum_reference(out: Tensor, terms: Tensor, form: str) -> None:
@@ -65,7 +66,7 @@ def _cumsum_reference(out: Tensor, terms: Tensor, form: str) -> None:
     after = lines.cumsum(-1)
     before = after - lines
     overflows = (after.to(out.dtype) != after) | ((before ^ after) & (lines ^ after) < 0)
-    problems.report_first(problems.OVERFLOW, overflows[:-1] if form == "exclusive" else overflows, lines)
+    faults.report_first(faults.OVERFLOW, overflows[:-1] if form == "exclusive" else overflows, lines)
     if form == "complete":
         after = torch.nn.functional.pad(after, (1, 0))
     out.copy_((before if form == "exclusive" else after).view(out.shape))
@@ -85,7 +86,7 @@ def _plan(
     picks: Tensor | None,
     starts: Tensor | None,
     longest: int,
-    code: int = problems.SELECTION,
+    code: int = faults.SELECTION,
 ) -> None:
     segments, selected = lengths.shape[0], plan[2].shape[0]
     choice = (plan[2].data_ptr(), *ints_fields(picks), *ints_fields(starts), longest)
@@ -95,8 +96,8 @@ def _plan(
 
 def _checked_lengths(lengths: Tensor, rows: int, code: int) -> Tensor:
     lengths = lengths.long()
-    problems.report_first(code + problems.NEGATIVE_LENGTH, lengths < 0, lengths)
-    problems.report_first(code + problems.TOO_MANY_ROWS, lengths.clamp(max=rows + 1).cumsum(0) > rows, lengths)
+    faults.report_first(code + faults.NEGATIVE_LENGTH, lengths < 0, lengths)
+    faults.report_first(code + faults.TOO_MANY_ROWS, lengths.clamp(max=rows + 1).cumsum(0) > rows, lengths)
     return lengths
 
 
@@ -111,14 +112,14 @@ def _plan_reference(
     picks: Tensor | None,
     starts: Tensor | None,
     longest: int,
-    code: int = problems.SELECTION,
+    code: int = faults.SELECTION,
 ) -> None:
     selected = lengths = _checked_lengths(lengths, rows, code)
     if picks is not None:
-        problems.report_first(code + problems.BAD_PICK, (picks < 0) | (picks.long() >= len(lengths)), picks)
+        faults.report_first(code + faults.BAD_PICK, (picks < 0) | (picks.long() >= len(lengths)), picks)
         selected = lengths[picks]
     if starts is not None:
-        problems.report_first(code + problems.BAD_START, (starts < 0) | (starts > selected), starts)
+        faults.report_first(code + faults.BAD_START, (starts < 0) | (starts > selected), starts)
         selected = selected - starts
     selected = selected.clamp(max=longest)
     for out, result in zip(plan, (_offsets(lengths), _offsets(selected), selected), strict=True):
@@ -133,11 +134,11 @@ def _rank(run: Callable[[_Job], None], offsets: Tensor, words: Tensor, lengths: 
     segments, count, ranks = lengths.shape[0], words.shape[1] - 1, words.data_ptr()
     choice = (ranks + 8 * words.shape[1], mask.data_ptr())
     fields = (offsets.data_ptr(), ranks, lengths.data_ptr(), segments, count, mask.shape[0], *choice)
-    run(_Job("ByMask", lengths, lengths.dtype, 2, max(segments, count), problems.SELECTION, fields))
+    run(_Job("ByMask", lengths, lengths.dtype, 2, max(segments, count), faults.SELECTION, fields))
 
 
 def _rank_reference(offsets: Tensor, words: Tensor, lengths: Tensor, mask: Tensor) -> None:
-    offsets.copy_(_offsets(_checked_lengths(lengths, len(mask), problems.SELECTION)))
+    offsets.copy_(_offsets(_checked_lengths(lengths, len(mask), faults.SELECTION)))
     bits = torch.nn.functional.pad(mask.long(), (0, 32 * words.shape[1] - len(mask))).view(-1, 32)
     words[0], words[1] = _offsets(bits[:-1].sum(1)), (bits << torch.arange(32, device=mask.device)).sum(1)
 

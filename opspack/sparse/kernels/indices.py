@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opspack.jagged.faults import report_first
 from opspack.jagged.kernels.offsets import ints_fields
-from opspack.jagged.problems import report_first
 from opspack.runtime import cpu, cuda, faults
 from opspack.runtime.dispatch import Backends
 from opspack.sparse import problems

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from opspack.jagged import problems
+from opspack.jagged import faults as problems
 from opspack.jagged.kernels import scan
 from opspack.jagged.kernels.offsets import ENDLESS, ints_fields
 from opspack.runtime import cpu, cuda, faults

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from opspack.jagged.faults import report_first
 from opspack.jagged.kernels.offsets import Offsets, ints_fields, locate, take
-from opspack.jagged.problems import report_first
 from opspack.runtime import cpu, cuda, faults
 from opspack.runtime.dispatch import Backends
 

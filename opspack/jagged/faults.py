@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from opspack.runtime import faults
+from opspack.runtime.sources import constants
 
-NEGATIVE, DECREASING, PAST_LIMIT = range(3)  # OffsetsFault in csrc/jagged/offsets.h
-NEGATIVE_LENGTH, TOO_MANY_ROWS, BAD_PICK, BAD_START = range(4)  # SelectionFault in csrc/jagged/scan.h
+_C = constants("jagged/scan.h")
+NEGATIVE, DECREASING, PAST_LIMIT = _C.kNegative, _C.kDecreasing, _C.kPastLimit
+NEGATIVE_LENGTH, TOO_MANY_ROWS, BAD_PICK, BAD_START = _C.kNegativeLength, _C.kTooManyRows, _C.kBadPick, _C.kBadStart
 
 VALUES = "the number of rows in the values"
 
@@ -16,11 +18,11 @@ VALUES = "the number of rows in the values"
 @functools.cache
 def offsets_code(name: str, bound: str) -> int:
     """The first code for the offsets `name`, which must end within what `bound` describes."""
-    endings = (
-        "is negative; offsets must start at 0 or more",
-        "is less than the entry before it; offsets must not decrease",
-        f"is more than {bound}; correct whichever of the two is wrong",
-    )
+    endings = {
+        NEGATIVE: "is negative; offsets must start at 0 or more",
+        DECREASING: "is less than the entry before it; offsets must not decrease",
+        PAST_LIMIT: f"is more than {bound}; correct whichever of the two is wrong",
+    }
     return faults.register(3, lambda code, at, value: ValueError(f"{name}[{at}] = {value} {endings[code]}."))
 
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from opspack.jagged.arguments import packed
 from opspack.jagged.cumsum import checked_offsets
-from opspack.jagged.operators import operator
 from opspack.meta import sparse as meta
+from opspack.runtime.operators import operator
 from opspack.runtime.tracing import in_place
 from opspack.sparse import problems
 from opspack.sparse.kernels.batches import Batch, check_batch

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from opspack.jagged.arguments import packed
-from opspack.jagged.operators import operator
 from opspack.meta import jagged as jagged_meta
 from opspack.meta import sparse as meta
+from opspack.runtime.operators import operator
 from opspack.runtime.tracing import traceable
 from opspack.sparse.kernels import buckets
 

@@ -13,8 +13,8 @@ from opspack.jagged.kernels import maps
 from opspack.jagged.kernels.offsets import Offsets
 from opspack.jagged.kernels.rows import Operands, move, write_sources
 from opspack.jagged.kernels.segments import Task, run
-from opspack.jagged.operators import operator
 from opspack.meta import sparse as meta
+from opspack.runtime.operators import operator
 
 
 def _runs(starts: Tensor, offsets: Tensor, gathered: int, available: int) -> maps.Pick:
@@ -43,7 +43,7 @@ def _sum_by_place(out: Tensor, values: Tensor, places: Tensor) -> None:
     out.zero_()[places] = sums[ranks]
 
 
-@operator("sparse_gather", meta.gather)
+@operator("sparse_gather", meta.gather, pure=False)
 def gather(values: Tensor, starts: Tensor, offsets: Tensor | None, rows: int, transposed: bool) -> Tensor:
     """Segment i of the result's `rows` rows is the run of `values` from `starts[i]`, which the caller has checked.
 

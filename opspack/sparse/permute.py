@@ -8,10 +8,10 @@ from opspack.jagged.arguments import last_offset
 from opspack.jagged.cumsum import checked_offsets
 from opspack.jagged.faults import VALUES
 from opspack.jagged.kernels.offsets import ENDLESS, Offsets
-from opspack.jagged.operators import operator
 from opspack.jagged.selection import copy_segments
 from opspack.meta import jagged as jagged_meta
 from opspack.meta import sparse as meta
+from opspack.runtime.operators import operator
 from opspack.runtime.tracing import traceable
 from opspack.sparse import problems
 from opspack.sparse.bounds import checked

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from opspack.jagged.cumsum import checked_offsets
 from opspack.jagged.kernels.offsets import Offsets
-from opspack.jagged.operators import operator
 from opspack.jagged.reductions import jagged_reduce
 from opspack.meta import jagged as jagged_meta
 from opspack.meta import sparse as meta
+from opspack.runtime.operators import operator
 from opspack.runtime.tracing import traceable
 from opspack.sparse.kernels.batches import feature_of_ids
 from opspack.sparse.kernels.segments import sum_segments

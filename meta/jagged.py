@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.types import Number
 
+from opspack.runtime.integers import is_size
+
 MAX_LEVELS = 5
 MAX_ROW = 2**30
 """Elements in a row. Kernels count within a row in 32 bits."""
@@ -45,7 +47,7 @@ def _check_device(name: str, tensor: Tensor, like: Tensor) -> None:
 
 
 def _check_size(name: str, size: int) -> None:
-    if not isinstance(size, int | torch.SymInt):
+    if not is_size(size):
         raise TypeError(f"{name} is a {type(size).__name__}; pass an int")
     require(size >= 0, lambda: f"{name} is {size}; it must be 0 or more")
 

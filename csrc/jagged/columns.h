@@ -9,7 +9,7 @@
 // Rows past the end of a piece have x = blank() and y = 0.
 #pragma once
 
-#include "jagged/pieces.h"
+#include "jagged/split_segments.h"
 
 #ifdef __CUDACC__
 #define INFINITE __int_as_float(0x7f800000)

@@ -1,3 +1,4 @@
+// A sampled dense-dense product (SDDMM):
 // out[segment, head, position] = values[row, head] . segment_grads[segment, head], for live rows. A slice is a head.
 // If every segment must fit in a chunk, this zeroes the other positions. Otherwise the launcher has.
 #include "jagged/workers.cuh"

@@ -1,15 +1,10 @@
-// Threads a list through the picks of each segment, in no fixed order, for the map `Unpick`. `heads` starts as -1.
+// See link.h. Each pick pushes itself with an atomic exchange, so a list has no fixed order.
 #include "common/cuda.cuh"
-#include "jagged/offsets.h"
+#include "jagged/link.h"
 
-struct Args {
-  u64* heads;
-  u64* nexts;
-  Ints picks;
-  i64 count, segments;
-};
+constexpr int kThreads = 256;
 
-CUDA_KERNEL(link_picks, Args, 256, 4) {
+CUDA_KERNEL(link_picks, Args, kThreads, 4) {
   const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (i >= a.count) return;
   const i64 pick = a.picks[i];

@@ -1,7 +1,7 @@
-// The maps of a selection by mask. The scan `ByMask` has cut the mask into words of 32 rows.
+// Stream compaction by rank and select on a bit vector. The scan `ByMask` has cut the mask into words of 32 rows.
 #pragma once
 
-#include "jagged/maps.h"
+#include "jagged/row_maps.h"
 
 struct MaskWords {
   Offsets ranks;    // How many rows are kept before each word. They point into the kept rows.

@@ -1,4 +1,5 @@
-// The jagged matrix products on the CPU. Operands are converted a tile at a time, and multiplied in registers.
+// The jagged matrix products on the CPU, as a grouped GEMM. Operands are converted a tile at a time, and multiplied in
+// registers.
 #include "jagged/numbers.h"
 #include "jagged/tasks.h"
 

@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "jagged/rows.h"
-#include "jagged/walk.h"
+#include "jagged/resolve_rows.h"
 #if COMPUTES
 #include "jagged/numbers.h"
 #endif
@@ -59,7 +59,7 @@ static void compute(const Args a, i64 row, Run run) {
 
 CPU_KERNEL(move_rows, Args) {
   const i64 grain = greater(a.tile / greater(a.width, 1ll), 1ll);
-  walk(a.map, a.fault, a.width ? a.rows : 0, grain, threads, [&](i64 row, Run run) {
+  resolve_rows(a.map, a.fault, a.width ? a.rows : 0, grain, threads, [&](i64 row, Run run) {
     T* out = a.out + row * a.width;
     const i64 size = run.count * a.width;
     if (run.source < 0) fill(a, out, size);

@@ -1,7 +1,7 @@
 // See rows.h. A block takes `tile` consecutive packs of the output, whatever segments they lie in.
 #include "jagged/numbers.cuh"
 #include "jagged/rows.h"
-#include "jagged/walk.cuh"
+#include "jagged/resolve_rows.cuh"
 
 constexpr int kUnroll = UNROLL;
 constexpr int kRepeats = 2;  // Picks of one segment that a thread has in flight.
@@ -43,7 +43,7 @@ CUDA_KERNEL(move_rows, Args, kThreads, BLOCKS) {
   const u32 packs = lesser(a.tile, a.rows * a.width - start), width = a.width;
   const i64 first_row = start / a.width;
   const u32 skipped = start - first_row * a.width;
-  walk(a.map, first_row, (skipped + packs - 1) / width + 1, sources, kSums ? picks : nullptr);
+  resolve_rows(a.map, first_row, (skipped + packs - 1) / width + 1, sources, kSums ? picks : nullptr);
 
   Row fill;
   memcpy(&fill, a.fill, sizeof fill);

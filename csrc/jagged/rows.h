@@ -1,4 +1,4 @@
-// Writes every row of an output from the row that MAP names:
+// A gather of rows. It writes every row of an output from the row that MAP names:
 //
 //   out = (source found ? (values + other) * factor : fill) + addend
 //
@@ -7,7 +7,7 @@
 #pragma once
 
 #include "jagged/element.h"
-#include "jagged/maps.h"
+#include "jagged/row_maps.h"
 #include "jagged/masks.h"
 
 struct Args {

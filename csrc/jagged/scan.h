@@ -1,4 +1,5 @@
-// Prefix sums of `lines` independent sequences, each cut into `spans` spans. JOB says what is summed and where it goes:
+// Prefix sums by reduce-then-scan, of `lines` independent sequences, each cut into `spans` spans. JOB says what is
+// summed and where it goes:
 //
 //   count(line)                          the length of a sequence
 //   load(a, line, i)                     its term i
@@ -15,9 +16,10 @@ struct Alarm {
   i64 code;
 };
 
+enum CumsumForm { kInclusive, kExclusive, kComplete };
+
 // A cumulative sum from IN to OUT.
 struct Cumsum {
-  enum Form { kInclusive, kExclusive, kComplete };
   OUT* out;
   const IN* in;
   i64 size, form;

@@ -1,4 +1,4 @@
-// The CPU's twin of segments.cu and dots.cu. Here N is 1.
+// Segmented reductions: the CPU's twin of segments.cu and dots.cu. Here N is 1.
 #include "jagged/numbers.h"
 #include "jagged/tasks.h"
 
@@ -28,7 +28,8 @@ INLINE V exponential(V x) {
 using Op = OP<Vector>;
 constexpr int kUnroll = 4;
 
-constexpr i64 kMaxPieceRows = 512;  // Two of the launcher's chunks.
+constexpr int kChunkShift = 8;  // The launcher cuts by it.
+constexpr i64 kMaxPieceRows = 2 << kChunkShift;
 constexpr int kBlockVectors = 64;
 
 // Up to kBlockVectors of neighbouring columns of a piece, within one head. Rows are read in the order they are stored.

@@ -1,4 +1,4 @@
-// Reduces the columns of each segment by OP, one of columns.h, and writes a result for the segment or for each row.
+// A segmented reduction of each column by OP, one of columns.h, with a result for the segment or for each row.
 //
 // `reduce_pieces` finishes the short segments, and leaves a partial result for each piece of a long one. Rounds of
 // `merge_pieces` combine those in a fixed tree. If rows get results, `finish_pieces` then writes them.
@@ -6,7 +6,7 @@
 
 using Op = OP<Number>;
 constexpr int kUnroll = UNROLL;
-constexpr int kFanIn = 64;  // The launcher's _FAN_IN.
+constexpr int kFanIn = 64;  // Of the tree.
 
 // A lane's N columns.
 struct Columns {

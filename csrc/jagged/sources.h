@@ -2,7 +2,7 @@
 #pragma once
 
 #include "jagged/element.h"
-#include "jagged/maps.h"
+#include "jagged/row_maps.h"
 #include "jagged/masks.h"
 
 struct Args {

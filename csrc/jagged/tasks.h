@@ -1,10 +1,10 @@
-// Deals the pieces of pieces.h to CPU threads.
+// Deals the pieces of split_segments.h to CPU threads.
 #pragma once
 
 #include <cstring>
 
 #include "common/cpu.h"
-#include "jagged/pieces.h"
+#include "jagged/split_segments.h"
 
 // Calls `visit(piece, chunk)` for each worker; `chunk` is -1 for a segment's. If there is an `out`, with `row_bytes` a
 // row, its rows that no piece covers are zeroed. Returns false, having done nothing, if the offsets are bad.

@@ -1,4 +1,4 @@
-// Deals the pieces of pieces.h to teams of threads. A chunk's team is a block, and a segment's is a warp or less.
+// Deals the pieces of split_segments.h to teams of threads. A chunk's team is a block, and a segment's is a warp or less.
 #pragma once
 
 #include "jagged/numbers.cuh"

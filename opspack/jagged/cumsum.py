@@ -6,8 +6,8 @@ from opspack.jagged import faults
 from opspack.jagged.arguments import last_offset
 from opspack.jagged.kernels import maps, rows, scan
 from opspack.jagged.kernels.offsets import ENDLESS, Offsets
-from opspack.jagged.operators import operator
 from opspack.meta import jagged as meta
+from opspack.runtime.operators import operator
 from opspack.runtime.tracing import traceable
 
 

@@ -17,12 +17,11 @@ from torch.types import Number
 from opspack.jagged import faults
 from opspack.jagged.arguments import as_padding, as_size, packed, promoted
 from opspack.jagged.cumsum import checked_offsets, covered_rows
-from opspack.jagged.fusion import decompose_when_compiling, is_empty
 from opspack.jagged.kernels import maps
-from opspack.jagged.kernels.offsets import Offsets
+from opspack.jagged.kernels.offsets import Offsets, is_empty
 from opspack.jagged.kernels.rows import Operands, combine, move, write_sources
-from opspack.jagged.operators import operator
 from opspack.meta import jagged as meta
+from opspack.runtime.operators import operator
 from opspack.runtime.tracing import traceable
 
 Levels = Tensor | Sequence[Tensor]
@@ -153,8 +152,8 @@ def _unpad_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 _pad.register_autograd(_pad_backward, setup_context=_save_pad)
 _unpad.register_autograd(_unpad_backward, setup_context=_save_unpad)
-decompose_when_compiling(_pad.definition, _fused_pad)
-decompose_when_compiling(_unpad.definition, _fused_unpad)
+_pad.fuse_with(_fused_pad)
+_unpad.fuse_with(_fused_unpad)
 
 
 def _listed(offsets: Levels, like: Tensor) -> list[Tensor]:

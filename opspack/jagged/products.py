@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from opspack.jagged.arguments import autocast, length_limit
-from opspack.jagged.fusion import decompose_when_compiling
 from opspack.jagged.kernels import matmul
 from opspack.jagged.kernels.offsets import Offsets
-from opspack.jagged.operators import Operator
 from opspack.meta import jagged as meta
+from opspack.runtime.operators import Operator, operator
 from opspack.runtime.tracing import traceable
 
 
@@ -30,13 +29,13 @@ def _multiply_jagged(x: Tensor, y: Tensor, offsets: Tensor, max_length: int) -> 
 
 
 def _product(name: str, body: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Operator[..., Tensor]:
-    """On CUDA, fp64 waits for the GPU. A tag holds for every dtype, so compiled graphs get a twin op that has it."""
-    op, twin = Operator(name, body, fake), Operator(f"{name}_waiting", body, fake, waits=True)
+    """On CUDA, fp64 waits for the GPU. A tag holds for every dtype, so compiled graphs get another op that has it."""
+    op, waiting = operator(name, fake)(body), operator(f"{name}_waiting", fake, waits=True)(body)
 
-    def twin_if_waiting(x: Tensor, *rest: Any) -> Tensor | None:
-        return twin.definition(x, *rest) if x.is_cuda and x.dtype == torch.float64 else None
+    def replace_if_waiting(x: Tensor, *rest: Any) -> Tensor | None:
+        return waiting.definition(x, *rest) if x.is_cuda and x.dtype == torch.float64 else None
 
-    decompose_when_compiling(op.definition, twin_if_waiting)
+    op.fuse_with(replace_if_waiting)
     return op
 
 

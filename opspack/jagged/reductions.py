@@ -8,8 +8,8 @@ from torch import Tensor
 from opspack.jagged.arguments import autocast, length_limit, packed
 from opspack.jagged.kernels.offsets import ENDLESS, Offsets
 from opspack.jagged.kernels.segments import Task, run
-from opspack.jagged.operators import operator
 from opspack.meta import jagged as meta
+from opspack.runtime.operators import operator
 from opspack.runtime.tracing import traceable
 
 # The first three ops are the sides of one trilinear form, so each one's gradients are the other two.

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from opspack.jagged import faults
@@ -11,8 +10,8 @@ from opspack.jagged.cumsum import covered_rows
 from opspack.jagged.kernels import maps, scan
 from opspack.jagged.kernels.offsets import ENDLESS, Offsets
 from opspack.jagged.kernels.rows import Operands, move, unpick, write_sources
-from opspack.jagged.operators import operator
 from opspack.meta import jagged as meta
+from opspack.runtime.operators import operator
 from opspack.runtime.tracing import traceable
 
 
@@ -74,8 +73,6 @@ def copy_segments(
     if picks is None or not transposed:
         mapping = maps.Pick(targets, sources, picks, packed(shifts), -1 if transposed else 1)
         move(out.device, out, rows, mapping, Operands(values))
-    elif out.is_complex():
-        unpick(out.device, torch.view_as_real(out), torch.view_as_real(values), sources, targets, picks)
     else:
         unpick(out.device, out, values, sources, targets, picks)
     return out

@@ -7,7 +7,7 @@ from opspack import jagged
 from opspack.jagged.kernels import matmul
 from opspack.runtime import cuda, dispatch, nvrtc
 from opspack.runtime.sources import CSRC, Source
-from tests import emulator
+from tests import emulator, plans
 from tests.jagged.cases import OPS, Batch, moved, tensors
 
 pytestmark = pytest.mark.skipif(not emulator.has_nvrtc(), reason="needs NVRTC")
@@ -39,14 +39,15 @@ def launched(monkeypatch):
     """Sends CPU tensors down the CUDA path, and collects the sources in place of running them."""
     sources = set()
 
-    def kernel(device, path, name, **defines):
-        sources.add(Source.of(path, defines))
-        return lambda *fields: None
+    def load_kernel(device, path, name, fields, **defines):
+        sources.add(Source.of(path, defines, fields))
+        return lambda *words: None
 
     monkeypatch.setitem(dispatch.NATIVE, "cpu", "cuda")
-    monkeypatch.setattr(cuda, "kernel", kernel)
+    monkeypatch.setattr(cuda, "load_kernel", load_kernel)
     monkeypatch.setattr(cuda, "multiprocessors", lambda device: 132)
-    return sources
+    with plans.directly():
+        yield sources
 
 
 def run_with_backward(name, batch):
@@ -59,7 +60,7 @@ def test_every_cuda_source_compiles(launched):
     for name in OPS:
         if not name.endswith("bmm"):
             run_with_backward(name, batch)
-    jagged.jagged_jagged_bmm(batch.values()[:, :0], batch.values(), batch.offsets())  # Plans, and has no product.
+    jagged.jagged_jagged_bmm(batch.values()[:, :0], batch.values(), batch.offsets())  # It only lists pieces.
     jagged.asynchronous_complete_cumsum(batch.offsets().int())
     jagged.offsets_range(batch.offsets(), 5)
     jagged.dense_to_jagged(torch.ones(2, 3, 3), [batch.offsets()] * 2, 5)

@@ -1,4 +1,4 @@
-"""The maps of `csrc/jagged/maps.h`, which say where each row of an output comes from."""
+"""The maps of `csrc/jagged/row_maps.h`, which say where each row of an output comes from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opspack.jagged.kernels.offsets import Offsets, ints_fields, locate, take
+from opspack.runtime.fields import Fields
 
 
 class Map(Protocol):
@@ -17,7 +18,7 @@ class Map(Protocol):
     def levels(self) -> Sequence[Offsets]:
         """The offsets that a kernel checks in full."""
 
-    def fields(self) -> Sequence[int]:
+    def fields(self) -> Fields:
         """Those of the C++ struct."""
 
     def sources(self, rows: Tensor) -> Tensor:
@@ -45,11 +46,9 @@ class Nesting:
     levels: Sequence[Offsets]
     max_lengths: Sequence[int]
 
-    def fields(self) -> Sequence[int]:
-        fields: list[int] = []
-        for level, length in zip(self.levels, self.max_lengths, strict=True):
-            fields += (*level.fields(), length)
-        return fields
+    def fields(self) -> Fields:
+        pairs = zip(self.levels, self.max_lengths, strict=True)
+        return {"levels": [{"offsets": level.fields(), "max_length": length} for level, length in pairs]}
 
 
 class Pad(Nesting):
@@ -80,9 +79,14 @@ class Pick:
     sign: int
     levels = ()
 
-    def fields(self) -> Sequence[int]:
-        ints = (*ints_fields(self.picks), *ints_fields(self.shifts))
-        return (*self.target.fields(), *self.source.fields(), *ints, 0 if self.shifts is None else self.sign)
+    def fields(self) -> Fields:
+        return {
+            "target": self.target.fields(),
+            "from": self.source.fields(),
+            "picks": ints_fields(self.picks),
+            "shifts": ints_fields(self.shifts),
+            "sign": 0 if self.shifts is None else self.sign,
+        }
 
     def sources(self, rows: Tensor) -> Tensor:
         segment, position = locate(self.target.checked(), rows)
@@ -103,16 +107,16 @@ class Unpick:
     nexts: Tensor
     levels = ()
 
-    def fields(self) -> Sequence[int]:
-        return (*self.target.fields(), *self.source.fields(), self.heads.data_ptr(), self.nexts.data_ptr())
+    def fields(self) -> Fields:
+        return {"target": self.target.fields(), "from": self.source.fields(), "heads": self.heads, "nexts": self.nexts}
 
 
 @dataclass(slots=True)
 class Concat:
     levels: tuple[Offsets, Offsets]
 
-    def fields(self) -> Sequence[int]:
-        return (*self.levels[0].fields(), *self.levels[1].fields())
+    def fields(self) -> Fields:
+        return {"left": self.levels[0].fields(), "right": self.levels[1].fields()}
 
     def sources(self, rows: Tensor) -> Tensor:
         left, right = (side.checked() for side in self.levels)
@@ -126,8 +130,8 @@ class Split:
     levels: tuple[Offsets, Offsets]
     is_right: bool
 
-    def fields(self) -> Sequence[int]:
-        return (*self.levels[0].fields(), *self.levels[1].fields(), self.is_right)
+    def fields(self) -> Fields:
+        return {"left": self.levels[0].fields(), "right": self.levels[1].fields(), "is_right": self.is_right}
 
     def sources(self, rows: Tensor) -> Tensor:
         left, right = (side.checked() for side in self.levels)
@@ -139,8 +143,8 @@ class Split:
 class Positions:
     levels: tuple[Offsets]
 
-    def fields(self) -> Sequence[int]:
-        return self.levels[0].fields()
+    def fields(self) -> Fields:
+        return {"starts": self.levels[0].fields()}
 
     def sources(self, rows: Tensor) -> Tensor:
         starts = self.levels[0].checked()
@@ -148,6 +152,9 @@ class Positions:
 
 
 class Clamped(Positions):
+    def fields(self) -> Fields:
+        return {"offsets": self.levels[0].fields()}
+
     def sources(self, rows: Tensor) -> Tensor:
         return self.levels[0].checked()
 
@@ -166,8 +173,9 @@ class MaskWords:
     def ranks(self) -> Offsets:
         return Offsets(self.words, self.words.shape[1] - 1, self.kept, self.code)
 
-    def fields(self) -> Sequence[int]:
-        return (*self.ranks().fields(), self.words.data_ptr() + 8 * self.words.shape[1], self.rows)
+    def fields(self) -> Fields:
+        bits = self.words.data_ptr() + 8 * self.words.shape[1]
+        return {"ranks": self.ranks().fields(), "bits": bits, "rows": self.rows}
 
     def mask(self) -> Tensor:
         """For the references, which it also checks `kept` for."""
@@ -193,8 +201,8 @@ class Kept:
     offsets: Tensor
     levels = ()
 
-    def fields(self) -> Sequence[int]:
-        return (*self.mask.fields(), self.offsets.data_ptr())
+    def fields(self) -> Fields:
+        return {**self.mask.fields(), "offsets": self.offsets}
 
     def sources(self, rows: Tensor) -> Tensor:
         return torch.nn.functional.pad(self.mask.mask().cumsum(0), (1, 0))[self.offsets].diff()

@@ -2,20 +2,25 @@
 
 import functools
 import itertools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opspack.jagged.kernels import segments
 from opspack.jagged.kernels.offsets import Offsets
-from opspack.jagged.kernels.pieces import SHORT, THREADS, Cut, Lanes, ceil_log2, computed, mean_length
+from opspack.jagged.kernels.split_segments import SHORT, THREADS, Cut, Lanes, ceil_log2, computed, mean_length
 from opspack.runtime import cpu, cuda, faults, pages
-from opspack.runtime.dispatch import Backends, address
+from opspack.runtime.dispatch import Backends
+from opspack.runtime.fields import Fields
+from opspack.runtime.integers import gcd, pin
+from opspack.runtime.plans.recorder import planned
+from opspack.runtime.plans.tape import refuse
 from opspack.runtime.sources import CompilerMissingError
+
+_CPU_SHIFT = 10
 
 
 class Tiling(NamedTuple):
@@ -116,32 +121,63 @@ def _options(tiling: Tiling, dtype: torch.dtype) -> dict[str, int | str]:
     return {**sizes, "PRECISION": "tf32" if tf32 else "ieee", "num_warps": tiling.warps, "num_stages": tiling.stages}
 
 
-def _list_pieces(cut: Cut, out: Tensor, partials: Tensor | None, writes_rows: bool) -> Tensor:
-    """Checks the offsets, lists each worker's piece, and if `out` has rows, zeroes those that no piece covers."""
-    row_bytes = out.shape[1] * out.element_size() if writes_rows else 0
-    pack_bytes = math.gcd(16, row_bytes)
-    packs = row_bytes // pack_bytes
-    # A segment gets one thread, or four if it may have rows to zero.
-    lanes = Lanes(0, 2 if cut.max_length < cut.offsets.limit else 0, 1)
-    pieces = out.new_empty((3, cut.chunks + cut.offsets.segments), dtype=torch.int64)
-    kernel = cuda.kernel(
-        out.device, "jagged/plan.cu", "list_pieces", DTYPE=torch.float16, PACK=pack_bytes // 2, WEIGHTED=0
-    )
+def _require_triton(out: Tensor) -> None:
     if _flaws and (flaw := _flaws.get((out.device, out.dtype))):
         raise _TritonMissingError(flaw)
-    rows_out = out.data_ptr() if writes_rows else 0
-    fields = (rows_out, 0, 0, 0, 0, 0, pieces.data_ptr(), 1, packs, 0, faults.slot(out.device))
-    results = (out.data_ptr(), out.nbytes, address(partials), 0 if partials is None else partials.nbytes)
-    kernel(lanes.blocks(cut), THREADS, *fields, *cut.fields(), *lanes, *results, 0)
+
+
+@planned
+def _list_pieces(
+    out: Tensor, partials: Tensor | None, offsets: Sequence[Any], max_length: int, shift: int, writes_rows: bool
+) -> Tensor:
+    """Checks the offsets, lists each worker's piece, and if `out` has rows, zeroes those that no piece covers."""
+    cut = Cut.of(Offsets(*offsets), max_length, shift, writes_rows)
+    row_bytes = out.shape[1] * out.element_size() if writes_rows else 0
+    pack_bytes = pin(gcd(16, row_bytes))
+    # A segment gets one thread, or four if it may have rows to zero.
+    lanes = Lanes(0, 2 if max_length < cut.offsets.limit else 0, 1)
+    pieces = out.new_empty((3, cut.chunks + cut.offsets.segments), dtype=torch.int64)
+    fields = segments.column_fields(
+        cut,
+        lanes,
+        out=out if writes_rows else None,
+        owners=pieces,
+        width=row_bytes // pack_bytes,
+        fault=faults.slot(out.device),
+        results=[segments.region(out), segments.region(partials)],
+    )
+    kernel = cuda.kernel(
+        out.device,
+        "jagged/list_pieces.cu",
+        "list_pieces",
+        fields,
+        DTYPE=torch.float16,
+        PACK=pack_bytes // 2,
+        WEIGHTED=0,
+    )
+    kernel(lanes.blocks(cut), THREADS)
     return pieces
 
 
+@planned
+def _sum_partials(
+    out: Tensor, partials: Tensor, pieces: Tensor, offsets: Sequence[Any], max_length: int, shift: int
+) -> None:
+    cut, size = Cut.of(Offsets(*offsets), max_length, shift, False), partials.shape[1]
+    pack = pin(gcd(16 // out.element_size(), size))
+    lanes = Lanes.of(size // pack, 32)
+    fields = segments.column_fields(cut, lanes, out=out, partials=partials, owners=pieces, width=size // pack)
+    segments.merge_pieces(out, cut, lanes, fields, "Sum", pack, False)
+
+
 def _dense_cuda(out: Tensor, x: Tensor, offsets: Offsets, y: Tensor, max_length: int) -> None:
+    refuse("Triton, or for fp64 the reference")
     if out.dtype == torch.float64:
         return _dense_reference(out, x, offsets, y, max_length)
+    _require_triton(out)
     _, left, right = y.shape
     tiling = dense_tiling(mean_length(offsets, max_length), left, right, out.element_size())
-    pieces = _list_pieces(Cut.of(offsets, max_length, tiling.shift, True), out, None, True)
+    pieces = _list_pieces(out, None, tuple(offsets), max_length, tiling.shift, True)
 
     def launch(tiles: ModuleType, tiling: Tiling) -> None:
         workers, options = pieces.shape[1], _options(tiling, out.dtype)
@@ -153,13 +189,15 @@ def _dense_cuda(out: Tensor, x: Tensor, offsets: Offsets, y: Tensor, max_length:
 
 
 def _jagged_cuda(out: Tensor, x: Tensor, y: Tensor, offsets: Offsets, max_length: int) -> None:
+    refuse("Triton, or for fp64 the reference")
     if out.dtype == torch.float64:
         return _jagged_reference(out, x, y, offsets, max_length)
+    _require_triton(out)
     _, left, right = out.shape
     tiling = jagged_tiling(mean_length(offsets, max_length), left, right, out.element_size())
     cut = Cut.of(offsets, max_length, tiling.shift, False)
     partials = cut.partials(out, left * right)
-    pieces = _list_pieces(cut, out, partials, False)
+    pieces = _list_pieces(out, partials, tuple(offsets), max_length, tiling.shift, False)
     if not out.numel():
         return
 
@@ -171,27 +209,33 @@ def _jagged_cuda(out: Tensor, x: Tensor, y: Tensor, offsets: Offsets, max_length
 
     _launch("jagged", out, tiling, launch)
     if partials is not None:
-        pack = math.gcd(16 // out.element_size(), left * right)
-        packs = left * right // pack
-        lanes = Lanes.of(packs, 32)
-        fields = (out.data_ptr(), 0, 0, 0, 0, partials.data_ptr(), pieces.data_ptr(), 1, packs, 0, 0)
-        merge = segments.cuda_kernel(out.device, "merge_pieces", "Sum", out.dtype, pack, False)
-        segments.merge_pieces(merge, cut, lanes, (*fields, *cut.fields(), *lanes, 0, 0, 0, 0))
+        _sum_partials(out, partials, pieces, tuple(offsets), max_length, tiling.shift)
+
+
+def _cpu_fields(out: Tensor, x: Tensor, y: Tensor, cut: Cut) -> Fields:
+    return {
+        "out": pages.prefer_huge(out),
+        "x": x,
+        "y": y,
+        "partials": None,
+        "owners": None,
+        "left": x.shape[1],
+        "right": y.shape[-1],
+        "transposed": not y.is_contiguous(),
+        "fault": faults.slot(out.device),
+        "cut": cut.fields(),
+    }
 
 
 def _dense_cpu(out: Tensor, x: Tensor, offsets: Offsets, y: Tensor, max_length: int) -> None:
-    kernel = cpu.kernel("jagged/products.cpp", "multiply_dense", DTYPE=out.dtype)
-    pointers = (pages.prefer_huge(out).data_ptr(), x.data_ptr(), y.data_ptr(), 0, 0)
-    cut = Cut.of(offsets, max_length, 10, True)
-    kernel(*pointers, *y.shape[1:], not y.is_contiguous(), faults.slot(out.device), *cut.fields())
+    fields = _cpu_fields(out, x, y, Cut.of(offsets, max_length, _CPU_SHIFT, True))
+    cpu.kernel("jagged/products.cpp", "multiply_dense", fields, DTYPE=out.dtype)()
 
 
 def _jagged_cpu(out: Tensor, x: Tensor, y: Tensor, offsets: Offsets, max_length: int) -> None:
-    kernel = cpu.kernel("jagged/products.cpp", "multiply_jagged", DTYPE=out.dtype)
-    cut = Cut.of(offsets, max_length, 10, False)
-    partials, owners = cut.partials(out, x.shape[1] * y.shape[1]), cut.owners(out)
-    pointers = map(address, (pages.prefer_huge(out), x, y, partials, owners))
-    kernel(*pointers, *out.shape[1:], 0, faults.slot(out.device), *cut.fields())
+    cut = Cut.of(offsets, max_length, _CPU_SHIFT, False)
+    kernel = cpu.kernel("jagged/products.cpp", "multiply_jagged", _cpu_fields(out, x, y, cut), DTYPE=out.dtype)
+    kernel(partials=cut.partials(out, x.shape[1] * y.shape[1]), owners=cut.owners(out))
 
 
 def _live_slices(offsets: Offsets, max_length: int) -> list[slice]:

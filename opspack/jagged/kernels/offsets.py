@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opspack.jagged import faults
-from opspack.jagged.fusion import is_empty
 from opspack.runtime.fields import Fields, Packed
 from opspack.runtime.sources import constants
 
@@ -62,6 +61,11 @@ def locate(offsets: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     segment = torch.searchsorted(offsets, rows, right=True) - 1
     outside = (segment < 0) | (segment >= len(offsets) - 1)
     return segment.masked_fill(outside, -1), (rows - offsets[segment]).masked_fill(outside, -1)
+
+
+def is_empty(*tensors: Tensor) -> bool:
+    """Whether one of them is known to have no elements while tracing. Inductor cannot index such a tensor."""
+    return any(isinstance(size, int) and size == 0 for tensor in tensors for size in tensor.shape)
 
 
 def take(values: Tensor, rows: Tensor, missing: int = 0) -> Tensor:

@@ -1,9 +1,9 @@
 """Moves rows through a map: padding, unpadding, the elementwise ops and the selections. See `csrc/jagged/rows.h`."""
 
 import functools
-import math
 import struct
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +12,15 @@ from torch.types import Number
 from opspack.jagged.kernels import maps
 from opspack.jagged.kernels.offsets import Offsets, ints_fields, take
 from opspack.runtime import cpu, cuda, faults, pages
-from opspack.runtime.dispatch import Backends, address
+from opspack.runtime.dispatch import Backends
+from opspack.runtime.fields import Fields
+from opspack.runtime.integers import ceil_div, gcd, minimum, pin
+from opspack.runtime.plans.recorder import planned
+from opspack.runtime.plans.tape import refuse
+from opspack.runtime.sources import Define, constants
 
-_THREADS = 256
+_THREADS = constants("jagged/resolve_rows.cuh").kThreads
+_LINK_THREADS = constants("jagged/link.cu").kThreads
 _TILE_ROWS = 2048  # The most in any tile.
 _TASK_BYTES = 1 << 18
 
@@ -40,7 +46,10 @@ class Operands(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def _fill_words(dtype: torch.dtype, fill: Number, spelling: str) -> tuple[int, ...]:
-    """16 bytes of `fill`. `spelling` tells apart numbers that compare equal, such as 0.0 and -0.0."""
+    """16 bytes of `fill`. `spelling` tells apart numbers that compare equal, such as 0.0 and -0.0.
+
+    A recording may touch no real tensor. It finds the words in the cache, where the direct run before it left them.
+    """
     try:
         pattern = torch.full((16 // dtype.itemsize,), fill, dtype=dtype, device="cpu")
     except (RuntimeError, OverflowError) as error:
@@ -48,12 +57,12 @@ def _fill_words(dtype: torch.dtype, fill: Number, spelling: str) -> tuple[int, .
     return struct.unpack("2q", bytes(pattern.view(torch.uint8).tolist()))
 
 
-def _defines(out: Tensor, mapping: maps.Map | maps.Unpick, operands: Operands) -> tuple[torch.dtype, dict]:
-    """The element type that the kernel sees, and its other macros."""
+def _macros(out: Tensor, mapping: maps.Map | maps.Unpick, operands: Operands) -> tuple[torch.dtype, dict[str, Define]]:
+    """The element type that the kernel sees, and its other macros. It sums complex numbers as pairs of real ones."""
     name = type(mapping).__name__
     other = operands.other is not None and name != "Concat"
     factor, addend = operands.factor is not None, operands.addend is not None
-    dtype = out.dtype if other or factor or addend or name == "Unpick" else torch.uint8
+    dtype = out.dtype.to_real() if other or factor or addend or name == "Unpick" else torch.uint8
     return dtype, {"MAP": name, "LEVELS": _levels(mapping), "OTHER": other, "FACTOR": factor, "ADDEND": addend}
 
 
@@ -63,45 +72,53 @@ def _levels(mapping: maps.Map | maps.Unpick) -> int:
 
 def _checkers(mapping: maps.Map | maps.Unpick) -> int:
     """The blocks that check the offsets."""
-    entries = 0
-    for level in mapping.levels:
-        entries += level.segments
-    return min(entries // _THREADS + 1, 1024)
+    return minimum(sum(level.segments for level in mapping.levels) // _THREADS + 1, 1024)
 
 
 def _tile(count: int, most: int, device: torch.device) -> int:
     """Smaller than `most` where there would be too few blocks to fill the GPU."""
-    return min(most, (count // (4 * _THREADS * cuda.multiprocessors(device)) + 1) * _THREADS)
+    return minimum(most, (count // (4 * _THREADS * cuda.multiprocessors(device)) + 1) * _THREADS)
+
+
+def _move_fields(
+    out: Tensor, rows: int, mapping: maps.Map | maps.Unpick, operands: Operands, width: int, tile: int, checkers: int
+) -> Fields:
+    fill = pin(operands.fill)
+    return {
+        "out": out,
+        "values": operands.values,
+        "other": operands.other,
+        "factor": operands.factor,
+        "addend": operands.addend,
+        "rows": rows,
+        "width": width,
+        "tile": tile,
+        "fill": _fill_words(out.dtype, fill, repr(fill)),
+        "fault": faults.slot(out.device),
+        "map": mapping.fields(),
+        "checkers": checkers,
+    }
 
 
 def _move_cuda(out: Tensor, rows: int, mapping: maps.Map | maps.Unpick, operands: Operands) -> None:
-    device = out.device
-    dtype, defines = _defines(out, mapping, operands)
-    pointers = [out.data_ptr(), *map(address, operands[:4])]
+    dtype, macros = _macros(out, mapping, operands)
     row_bytes = out.nbytes // rows if rows else 0
-    pack_bytes = math.gcd(16, row_bytes, *pointers)
+    pack_bytes = pin(gcd(16, row_bytes, *(own.data_ptr() for own in (out, *operands[:4]) if own is not None)))
     width = row_bytes // pack_bytes
     packs = rows * width
     tuning = _COMPUTING if dtype != torch.uint8 else _COPYING if pack_bytes == 16 else _COPYING_NARROW
-    tile = _tile(packs, tuning.tile, device)
-    defines["UNROLL"], defines["BLOCKS"] = tuning.unroll, tuning.blocks
-    defines["TILE_ROWS"] = _TILE_ROWS if width < 8 else _TILE_ROWS // 8  # Shared memory is taken from the L1 cache.
-    kernel = cuda.kernel(
-        device, "jagged/rows.cu", "move_rows", DTYPE=dtype, PACK=pack_bytes // dtype.itemsize, **defines
-    )
-    fill = _fill_words(out.dtype, operands.fill, repr(operands.fill))
-    checkers = _checkers(mapping)
-    fields = (*pointers, rows, width, tile, *fill, faults.slot(device), *mapping.fields(), checkers)
-    kernel(checkers + -(-packs // tile), _THREADS, *fields)
+    tile, checkers = _tile(packs, tuning.tile, out.device), _checkers(mapping)
+    macros |= {"DTYPE": dtype, "PACK": pack_bytes // dtype.itemsize, "UNROLL": tuning.unroll, "BLOCKS": tuning.blocks}
+    macros["TILE_ROWS"] = _TILE_ROWS if width < 8 else _TILE_ROWS // 8  # Shared memory is taken from the L1 cache.
+    fields = _move_fields(out, rows, mapping, operands, width, tile, checkers)
+    cuda.kernel(out.device, "jagged/rows.cu", "move_rows", fields, **macros)(checkers + ceil_div(packs, tile), _THREADS)
 
 
 def _move_cpu(out: Tensor, rows: int, mapping: maps.Map | maps.Unpick, operands: Operands) -> None:
-    dtype, defines = _defines(out, mapping, operands)
-    kernel = cpu.kernel("jagged/rows.cpp", "move_rows", DTYPE=dtype, COMPUTES=dtype != torch.uint8, **defines)
-    pointers = [pages.prefer_huge(out).data_ptr(), *map(address, operands[:4])]
+    dtype, macros = _macros(out, mapping, operands)
     width = out.nbytes // rows // dtype.itemsize if rows else 0
-    fill = _fill_words(out.dtype, operands.fill, repr(operands.fill))
-    kernel(*pointers, rows, width, _TASK_BYTES // dtype.itemsize, *fill, faults.slot(out.device), *mapping.fields())
+    fields = _move_fields(pages.prefer_huge(out), rows, mapping, operands, width, _TASK_BYTES // dtype.itemsize, 0)
+    cpu.kernel("jagged/rows.cpp", "move_rows", fields, DTYPE=dtype, COMPUTES=dtype != torch.uint8, **macros)()
 
 
 def combine(sources: Tensor, operands: Operands, jagged_source: bool) -> Tensor:
@@ -139,19 +156,32 @@ move = Backends(_move_cuda, _move_cpu, _move_reference)
 """`move(device, out, rows, map, operands)`. A row is `out.numel() / rows` elements."""
 
 
+def _sources_fields(out: Tensor, mapping: maps.Map, missing: int, tile: int, checkers: int) -> Fields:
+    return {
+        "out": out,
+        "rows": out.shape[0],
+        "tile": tile,
+        "missing": missing,
+        "fault": faults.slot(out.device),
+        "map": mapping.fields(),
+        "checkers": checkers,
+    }
+
+
+def _sources_macros(out: Tensor, mapping: maps.Map) -> dict[str, Define]:
+    return {"DTYPE": out.dtype, "MAP": type(mapping).__name__, "LEVELS": _levels(mapping)}
+
+
 def _sources_cuda(out: Tensor, mapping: maps.Map, missing: int) -> None:
-    device, rows = out.device, out.shape[0]
-    defines: dict = {"MAP": type(mapping).__name__, "LEVELS": _levels(mapping), "TILE_ROWS": _TILE_ROWS}
-    kernel = cuda.kernel(device, "jagged/sources.cu", "write_sources", DTYPE=out.dtype, **defines)
-    tile, checkers = _tile(rows, _TILE_ROWS, device), _checkers(mapping)
-    fields = (out.data_ptr(), rows, tile, missing, faults.slot(device), *mapping.fields(), checkers)
-    kernel(checkers + -(-rows // tile), _THREADS, *fields)
+    tile, checkers = _tile(out.shape[0], _TILE_ROWS, out.device), _checkers(mapping)
+    fields, macros = _sources_fields(out, mapping, missing, tile, checkers), _sources_macros(out, mapping)
+    kernel = cuda.kernel(out.device, "jagged/sources.cu", "write_sources", fields, TILE_ROWS=_TILE_ROWS, **macros)
+    kernel(checkers + ceil_div(out.shape[0], tile), _THREADS)
 
 
 def _sources_cpu(out: Tensor, mapping: maps.Map, missing: int) -> None:
-    name = type(mapping).__name__
-    kernel = cpu.kernel("jagged/sources.cpp", "write_sources", DTYPE=out.dtype, MAP=name, LEVELS=_levels(mapping))
-    kernel(out.data_ptr(), out.shape[0], _TASK_BYTES // 8, missing, faults.slot(out.device), *mapping.fields())
+    fields = _sources_fields(out, mapping, missing, _TASK_BYTES // 8, 0)
+    cpu.kernel("jagged/sources.cpp", "write_sources", fields, **_sources_macros(out, mapping))()
 
 
 def _sources_reference(out: Tensor, mapping: maps.Map, missing: int) -> None:
@@ -173,23 +203,46 @@ def _link_in_order(picks: Tensor, segments: int) -> tuple[Tensor, Tensor]:
     return take(order, torch.where(at[1:] > at[:-1], at[:-1], -1), -1) if count else at[1:] - 1, nexts
 
 
+def _link_fields(source: Offsets, target: Offsets, picks: Tensor) -> Fields:
+    """With lists that are still empty."""
+    heads = picks.new_full((target.segments,), -1, dtype=torch.int64)
+    return {
+        "heads": heads,
+        "nexts": heads.new_empty(source.segments),
+        "picks": ints_fields(picks),
+        "count": source.segments,
+        "segments": target.segments,
+    }
+
+
+@planned
+def _unpick_in_any_order(out: Tensor, values: Tensor, sides: Sequence[Any], picks: Tensor) -> None:
+    """`sides` has the parts of the source's `Offsets`, and then those of the target's."""
+    source, target = Offsets(*sides[:4]), Offsets(*sides[4:])
+    links = _link_fields(source, target, picks)
+    kernel = cuda.kernel(out.device, "jagged/link.cu", "link_picks", links)
+    kernel(ceil_div(source.segments, _LINK_THREADS), _LINK_THREADS)
+    _move_cuda(out, out.shape[0], maps.Unpick(target, source, links["heads"], links["nexts"]), Operands(values))
+
+
 def _unpick_cuda(out: Tensor, values: Tensor, source: Offsets, target: Offsets, picks: Tensor) -> None:
+    refuse("deterministic mode, which may change")
     if torch.are_deterministic_algorithms_enabled():
-        heads, nexts = _link_in_order(picks, target.segments)
+        mapping = maps.Unpick(target, source, *_link_in_order(picks, target.segments))
+        _move_cuda(out, out.shape[0], mapping, Operands(values))
     else:
-        links = picks.new_full((target.segments + source.segments,), -1, dtype=torch.int64)
-        heads, nexts = links.split_with_sizes([target.segments, source.segments])
-        fields = (heads.data_ptr(), nexts.data_ptr(), *ints_fields(picks), source.segments, target.segments)
-        cuda.kernel(out.device, "jagged/link.cu", "link_picks")(-(-source.segments // _THREADS), _THREADS, *fields)
-    _move_cuda(out, out.shape[0], maps.Unpick(target, source, heads, nexts), Operands(values))
+        _unpick_in_any_order(out, values, (*source, *target), picks)
 
 
 def _unpick_cpu(out: Tensor, values: Tensor, source: Offsets, target: Offsets, picks: Tensor) -> None:
-    heads, nexts = _link_in_order(picks, target.segments)
-    _move_cpu(out, out.shape[0], maps.Unpick(target, source, heads, nexts), Operands(values))
+    links = _link_fields(source, target, picks)
+    cpu.kernel("jagged/link.cpp", "link_picks", links)()
+    _move_cpu(out, out.shape[0], maps.Unpick(target, source, links["heads"], links["nexts"]), Operands(values))
 
 
 def _unpick_reference(out: Tensor, values: Tensor, source: Offsets, target: Offsets, picks: Tensor) -> None:
+    if out.is_complex():
+        out, values = torch.view_as_real(out), torch.view_as_real(values)
     rows = maps.Pick(source, target, picks, None, 0).sources(torch.arange(len(values), device=out.device))
     sums = torch.zeros_like(out, dtype=torch.promote_types(out.dtype, torch.float32))
     out.copy_(sums.index_add_(0, rows[rows >= 0], values[rows >= 0].to(sums.dtype)))

@@ -1,6 +1,6 @@
 """Prefix sums: the cumulative sums, and the offsets of a selection. See `csrc/jagged/scan.h`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,12 +9,15 @@ from torch import Tensor
 
 from opspack.jagged import faults
 from opspack.jagged.kernels.offsets import ints_fields
-from opspack.meta.jagged import CUMSUM_FORMS
 from opspack.runtime import cpu, cuda
-from opspack.runtime.dispatch import Backends, address
+from opspack.runtime.dispatch import Backends
 from opspack.runtime.faults import slot
+from opspack.runtime.fields import Fields
+from opspack.runtime.integers import ceil_div, maximum, threads
+from opspack.runtime.sources import Define, constants
 
-_THREADS = 256
+_C = constants("jagged/scan.cu")
+_FORMS = {"inclusive": _C.kInclusive, "exclusive": _C.kExclusive, "complete": _C.kComplete}
 _MAX_SPANS = 1024
 
 
@@ -25,39 +28,45 @@ class _Job(NamedTuple):
     lines: int
     size: int  # Of the longest line.
     code: int
-    fields: tuple[int, ...]
+    own_fields: Fields
 
-    def arguments(self, spans: int, span_size: int) -> tuple[Tensor | None, tuple[int, ...]]:
-        """A workspace, to keep until the kernels are queued, and their fields."""
-        sums = self.terms.new_empty(self.lines * spans, dtype=torch.int64) if spans > 1 else None
-        alarm = (slot(self.terms.device), self.code)
-        return sums, (address(sums), self.lines, spans, span_size, *alarm, *self.fields)
+    def fields(self, spans: int, span_size: int) -> Fields:
+        return {
+            "sums": self.terms.new_empty(self.lines * spans, dtype=torch.int64) if spans > 1 else None,
+            "lines": self.lines,
+            "spans": spans,
+            "span_size": span_size,
+            "alarm": {"slot": slot(self.terms.device), "code": self.code},
+            "job": self.own_fields,
+        }
 
-    def defines(self) -> dict:
+    def macros(self) -> dict[str, Define]:
         return {"JOB": self.name, "IN": self.terms.dtype, "OUT": self.dtype}
 
 
 def _run_cuda(job: _Job) -> None:
     items = 4 if job.name == "Cumsum" else 1  # A thread would wait for a selection's terms one by one.
-    tiles = -(-job.size // (_THREADS * items))
-    span_size = _THREADS * items * (4 if tiles <= 4 else -(-tiles // _MAX_SPANS))  # A few cost less than a launch.
-    spans = max(-(-job.size // span_size), 1)
-    _sums, fields = job.arguments(spans, span_size)
+    tile = _C.kThreads * items
+    tiles = ceil_div(job.size, tile)
+    if tiles <= 4:  # A few cost less than a launch.
+        spans, span_size = 1, 4 * tile
+    else:
+        span_size = tile * ceil_div(tiles, _MAX_SPANS)
+        spans = ceil_div(job.size, span_size)
+    fields = job.fields(spans, span_size)
     for name in ("sum_spans", "scan_spans")[spans == 1 :]:
-        kernel = cuda.kernel(job.terms.device, "jagged/scan.cu", name, ITEMS=items, **job.defines())
-        kernel(job.lines * spans, _THREADS, *fields)
+        kernel = cuda.kernel(job.terms.device, "jagged/scan.cu", name, fields, ITEMS=items, **job.macros())
+        kernel(job.lines * spans, _C.kThreads)
 
 
 def _run_cpu(job: _Job) -> None:
-    threads = torch.get_num_threads()
-    spans = threads if threads > 2 and job.size >= 1 << 18 else 1  # Spans are read twice.
-    _sums, fields = job.arguments(spans, -(-job.size // spans))
-    cpu.kernel("jagged/scan.cpp", "scan", **job.defines())(*fields)
+    spans = count if job.size >= 1 << 18 and (count := threads()) > 2 else 1  # Spans are read twice.
+    cpu.kernel("jagged/scan.cpp", "scan", job.fields(spans, ceil_div(job.size, spans)), **job.macros())()
 
 
 def _cumsum(run: Callable[[_Job], None], out: Tensor, terms: Tensor, form: str) -> None:
     lines, size = terms.shape if form == "complete" and terms.dim() == 2 else (1, terms.numel())
-    fields = (out.data_ptr(), terms.data_ptr(), size, CUMSUM_FORMS.index(form))
+    fields = {"out": out, "in": terms, "size": size, "form": _FORMS[form]}
     run(_Job("Cumsum", terms, out.dtype, lines, size, faults.OVERFLOW, fields))
 
 
@@ -78,6 +87,22 @@ cumsum = Backends(partial(_cumsum, _run_cuda), partial(_cumsum, _run_cpu), _cums
 Plan = tuple[Tensor, Tensor, Tensor]
 
 
+def _selection(
+    name: str, offsets: Sequence[Tensor], lengths: Tensor, selected: int, rows: int, choice: Fields, code: int
+) -> _Job:
+    """It writes `offsets`: those of `lengths`, and those of the `selected` segments that `choice` makes."""
+    fields = {
+        "offsets": offsets[0],
+        "selected_offsets": offsets[1],
+        "lengths": lengths,
+        "segments": lengths.shape[0],
+        "selected": selected,
+        "rows": rows,
+        "choice": choice,
+    }
+    return _Job(name, lengths, lengths.dtype, 2, maximum(lengths.shape[0], selected), code, fields)
+
+
 def _plan(
     run: Callable[[_Job], None],
     plan: Plan,
@@ -88,10 +113,13 @@ def _plan(
     longest: int,
     code: int = faults.SELECTION,
 ) -> None:
-    segments, selected = lengths.shape[0], plan[2].shape[0]
-    choice = (plan[2].data_ptr(), *ints_fields(picks), *ints_fields(starts), longest)
-    fields = (plan[0].data_ptr(), plan[1].data_ptr(), lengths.data_ptr(), segments, selected, rows, *choice)
-    run(_Job("BySegment", lengths, lengths.dtype, 2, max(segments, selected), code, fields))
+    choice = {
+        "selected_lengths": plan[2],
+        "picks": ints_fields(picks),
+        "starts": ints_fields(starts),
+        "longest": longest,
+    }
+    run(_selection("BySegment", plan[:2], lengths, plan[2].shape[0], rows, choice, code))
 
 
 def _checked_lengths(lengths: Tensor, rows: int, code: int) -> Tensor:
@@ -131,10 +159,8 @@ plan_selection = Backends(partial(_plan, _run_cuda), partial(_plan, _run_cpu), _
 
 
 def _rank(run: Callable[[_Job], None], offsets: Tensor, words: Tensor, lengths: Tensor, mask: Tensor) -> None:
-    segments, count, ranks = lengths.shape[0], words.shape[1] - 1, words.data_ptr()
-    choice = (ranks + 8 * words.shape[1], mask.data_ptr())
-    fields = (offsets.data_ptr(), ranks, lengths.data_ptr(), segments, count, mask.shape[0], *choice)
-    run(_Job("ByMask", lengths, lengths.dtype, 2, max(segments, count), faults.SELECTION, fields))
+    choice = {"bits": words.data_ptr() + 8 * words.shape[1], "keeps": mask}
+    run(_selection("ByMask", (offsets, words), lengths, words.shape[1] - 1, mask.shape[0], choice, faults.SELECTION))
 
 
 def _rank_reference(offsets: Tensor, words: Tensor, lengths: Tensor, mask: Tensor) -> None:

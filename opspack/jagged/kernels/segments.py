@@ -1,18 +1,30 @@
 """Works on the columns of each segment: sums, maxima, softmax and their gradients. See `csrc/jagged/columns.h`."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opspack.jagged.kernels.offsets import ENDLESS, Offsets
-from opspack.jagged.kernels.pieces import BLOCK_SHIFT, SHORT, THREADS, Cut, Lanes, computed, live_rows, mean_length
+from opspack.jagged.kernels.split_segments import (
+    BLOCK_SHIFT,
+    SHORT,
+    THREADS,
+    Cut,
+    Lanes,
+    computed,
+    live_rows,
+    mean_length,
+)
 from opspack.runtime import cpu, cuda, faults, pages
-from opspack.runtime.dispatch import Backends, address
+from opspack.runtime.dispatch import Backends
+from opspack.runtime.fields import Fields
+from opspack.runtime.integers import ceil_div, gcd, minimum, pin
+from opspack.runtime.sources import constants
 
-_FAN_IN = 64
-_CPU_SHIFT = 8
+_C = constants("jagged/segments.cu")
+_CPU_SHIFT = constants("jagged/segments.cpp").kChunkShift
 
 
 class _Traits(NamedTuple):
@@ -54,84 +66,130 @@ class Task(NamedTuple):
         assert self.values is not None
         return math.prod(self.values.shape[1:]) // self.heads
 
-    def pointers(self, out: Tensor) -> list[int]:
-        per_row = self.grads if self.weights is None else self.weights
-        return [out.data_ptr(), *map(address, (self.values, per_row, self.segment_grads, self.segment_results))]
+    def fields(self) -> Fields:
+        return {
+            "values": self.values,
+            "per_row": self.grads if self.weights is None else self.weights,
+            "segment_grads": self.segment_grads,
+            "segment_results": self.segment_results,
+            "heads": self.heads,
+            "mean": self.mean,
+        }
 
 
-def cuda_kernel(
-    device: torch.device, name: str, op: str, dtype: torch.dtype, pack: int, weighted: bool, short: bool = False
-) -> cuda.Kernel:
+def column_fields(cut: Cut, lanes: Lanes, **given: Any) -> Fields:
+    """`Args` of `columns.h`. A pointer that is not `given` is null."""
+    return {
+        **dict.fromkeys(["out", "values", "per_row", "segment_grads", "segment_results", "partials", "owners"]),
+        "heads": 1,
+        "width": 0,
+        "mean": False,
+        "fault": None,
+        "cut": cut.fields(),
+        **lanes._asdict(),
+        "results": [region(None), region(None)],
+        "stride": 0,
+        **given,
+    }
+
+
+def region(tensor: Tensor | None) -> Fields:
+    return {"start": tensor, "bytes": 0 if tensor is None else tensor.nbytes}
+
+
+def _kernel(out: Tensor, name: str, fields: Fields, op: str, pack: int, weighted: bool, short: bool = False) -> Any:
     path = "jagged/dots.cu" if op == "Dots" else "jagged/segments.cu"
-    traits = _OPS[op]
-    # Short segments have few rows to put in flight, so ops with no state to hold run more threads instead.
-    unroll, blocks = (2, 12) if short and not traits.state else (traits.unroll, traits.blocks)
+    unroll, blocks = (2, 12) if short else (_OPS[op].unroll, _OPS[op].blocks)
     return cuda.kernel(
-        device, path, name, OP=op, DTYPE=dtype, PACK=pack, WEIGHTED=weighted, UNROLL=unroll, BLOCKS=blocks
+        out.device,
+        path,
+        name,
+        fields,
+        OP=op,
+        DTYPE=out.dtype,
+        PACK=pack,
+        WEIGHTED=weighted,
+        UNROLL=unroll,
+        BLOCKS=blocks,
     )
 
 
-def merge_pieces(kernel: cuda.Kernel, cut: Cut, lanes: Lanes, fields: tuple[int, ...]) -> None:
-    """Queues the rounds of the tree. `fields` lacks the stride."""
-    stride = 1
+def merge_pieces(out: Tensor, cut: Cut, lanes: Lanes, fields: Fields, op: str, pack: int, weighted: bool) -> None:
+    """Queues the rounds of the tree."""
+    kernel, stride = _kernel(out, "merge_pieces", fields, op, pack, weighted), 1
     while stride < cut.most_pieces:
-        window = min(lanes.slices * stride, 32)
-        kernel(-(-cut.chunks // window) * lanes.slices, THREADS, *fields, stride)
-        stride *= _FAN_IN
+        window = minimum(lanes.slices * stride, _C.kWarp)
+        kernel(ceil_div(cut.chunks, window) * lanes.slices, THREADS, stride=stride)
+        stride *= _C.kFanIn
 
 
-def _run_cuda(out: Tensor, task: Task) -> None:
-    device, op, traits = out.device, task.op, _OPS[task.op]
-    pointers, size, width = task.pointers(out), out.element_size(), task.head_width()
-    weighted = task.weights is not None
-    packed = pointers[1:2] + pointers[3:] if weighted else pointers[1:]  # A fresh output is aligned.
-    pack = math.gcd(16, width * size, *packed) // size
-    packs = width // pack
-
-    sms, mean = cuda.multiprocessors(device), mean_length(task.offsets, task.max_length)
-    rows_at_once = 32 if task.offsets.segments <= 16 * sms else mean // traits.rows_per_lane
-    if op == "Dots":
+def _divide(task: Task, packs: int, sms: int) -> tuple[Cut, Lanes]:
+    """The work among CUDA threads, for heads of `packs` packs."""
+    traits, mean = _OPS[task.op], mean_length(task.offsets, task.max_length)
+    rows_at_once = _C.kWarp if task.offsets.segments <= 16 * sms else mean // traits.rows_per_lane
+    if task.op == "Dots":
         lanes = Lanes.of(packs, rows_at_once)._replace(slices=task.heads)
     else:
         lanes = Lanes.of(packs * task.heads, rows_at_once)
     # A segment's team may get as many rows as a chunk's block, so a small team makes for short chunks.
-    shift = min(BLOCK_SHIFT, lanes.team_shift + 3) - lanes.group_shift + traits.chunk_steps
+    shift = minimum(BLOCK_SHIFT, lanes.team_shift + 3) - lanes.group_shift + traits.chunk_steps
     if 8 * mean <= 1 << shift:  # Most chunks' blocks will search and find no work, so launch only about one wave.
-        shift += min(((task.offsets.limit >> shift) // (8 * sms)).bit_length(), 2)
-    cut = Cut.of(task.offsets, task.max_length, shift, traits.writes_rows)
-    if op == "Dots" and task.max_length > 1 << shift:
+        shift += minimum(((task.offsets.limit >> shift) // (8 * sms)).bit_length(), 2)
+    return Cut.of(task.offsets, task.max_length, shift, traits.writes_rows), lanes
+
+
+def _run_cuda(out: Tensor, task: Task) -> None:
+    op, traits, weighted = task.op, _OPS[task.op], task.weights is not None
+    size, width = out.element_size(), task.head_width()
+    packed = task.values, task.grads, task.segment_grads, task.segment_results  # A fresh output is aligned.
+    pack = pin(gcd(16, width * size, *(own.data_ptr() for own in packed if own is not None))) // size
+    cut, lanes = _divide(task, width // pack, cuda.multiprocessors(out.device))
+    if op == "Dots" and task.max_length > 1 << cut.shift:
         out.zero_()
     # One buffer holds the partial results, which are aligned for packs, and then their owners.
-    words = -(-cut.chunks * traits.state * task.heads * width * max(size, 4) // 8) if cut.most_pieces > 1 else 0
+    numbers = cut.chunks * traits.state * task.heads * width if traits.state and cut.most_pieces > 1 else 0
+    words = ceil_div(numbers * computed(out.dtype).itemsize, 8)
     buffer = out.new_empty(words + cut.chunks, dtype=torch.int64) if traits.state and cut.chunks else None
-    workspace = (address(buffer), address(buffer) + 8 * words)
-    results = (pointers[0], out.nbytes, workspace[0], 8 * words)
-    sizes = (task.heads, packs, task.mean)
-    fields = (*pointers, *workspace, *sizes, faults.slot(device), *cut.fields(), *lanes, *results)
-
-    name = "dot_rows" if op == "Dots" else "reduce_pieces"
-    first = cuda_kernel(device, name, op, out.dtype, pack, weighted, mean <= SHORT)
-    first(lanes.blocks(cut), THREADS, *fields, 0)
+    fields = column_fields(
+        cut,
+        lanes,
+        **task.fields(),
+        out=out,
+        partials=buffer,
+        owners=None if buffer is None else buffer.data_ptr() + 8 * words,
+        width=width // pack,
+        fault=faults.slot(out.device),
+        results=[region(out), {"start": buffer, "bytes": 8 * words}],
+    )
+    # Short segments have few rows to put in flight, so ops with no state to hold run more threads instead.
+    short = not traits.state and mean_length(task.offsets, task.max_length) <= SHORT
+    first = _kernel(out, "dot_rows" if op == "Dots" else "reduce_pieces", fields, op, pack, weighted, short)
+    first(lanes.blocks(cut), THREADS)
     if words:
-        merge_pieces(cuda_kernel(device, "merge_pieces", op, out.dtype, pack, weighted), cut, lanes, fields)
+        merge_pieces(out, cut, lanes, fields, op, pack, weighted)
         if traits.writes_rows:
-            last = cuda_kernel(device, "finish_pieces", op, out.dtype, pack, weighted)
-            last(cut.chunks * lanes.slices, THREADS, *fields, 0)
+            _kernel(out, "finish_pieces", fields, op, pack, weighted)(cut.chunks * lanes.slices, THREADS)
 
 
 def _run_cpu(out: Tensor, task: Task) -> None:
     traits, width = _OPS[task.op], task.head_width()
-    pages.prefer_huge(out)
+    cut = Cut.of(task.offsets, task.max_length, _CPU_SHIFT, traits.writes_rows)
+    fields = column_fields(
+        cut,
+        Lanes(0, 0, 0),
+        **task.fields(),
+        out=pages.prefer_huge(out),
+        partials=cut.partials(out, traits.state * task.heads * width),
+        owners=cut.owners(out),
+        width=width,
+        fault=faults.slot(out.device),
+    )
     if task.op == "Dots":  # It shares the build of its forward.
-        kernel = cpu.kernel("jagged/segments.cpp", "dot_rows", OP="Sum", DTYPE=out.dtype, WEIGHTED=True)
+        name, op, weighted = "dot_rows", "Sum", True
         out.zero_()
     else:
-        weighted = task.weights is not None
-        kernel = cpu.kernel("jagged/segments.cpp", "reduce_segments", OP=task.op, DTYPE=out.dtype, WEIGHTED=weighted)
-    cut = Cut.of(task.offsets, task.max_length, _CPU_SHIFT, traits.writes_rows)
-    partials, owners = cut.partials(out, traits.state * task.heads * width), cut.owners(out)
-    sizes = (task.heads, width, task.mean)
-    kernel(*task.pointers(out), address(partials), address(owners), *sizes, faults.slot(out.device), *cut.fields())
+        name, op, weighted = "reduce_segments", task.op, task.weights is not None
+    cpu.kernel("jagged/segments.cpp", name, fields, OP=op, DTYPE=out.dtype, WEIGHTED=weighted)()
 
 
 def _run_reference(out: Tensor, task: Task) -> None:

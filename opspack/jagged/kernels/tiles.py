@@ -1,6 +1,6 @@
-"""The Triton kernels of the jagged matrix products. Importing this imports Triton.
+"""The jagged matrix products as grouped GEMMs in Triton. Importing this imports Triton.
 
-A program takes one tile of columns for one worker of `csrc/jagged/plan.cu`, and walks that worker's rows.
+A program takes one tile of columns for one worker of `csrc/jagged/list_pieces.cu`, and walks that worker's rows.
 """
 
 import triton

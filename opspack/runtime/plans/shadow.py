@@ -124,6 +124,11 @@ class Shadow(Tensor):
         shape[dim], contiguous = length, True if dim == 0 and self._contiguous else None
         return Shadow.of(self.memory, shape, self.stride(), contiguous, self._offset + start * self.stride(dim))
 
+    @property
+    def mT(self) -> "Shadow":  # type: ignore[override]
+        shape, strides = ([*own[:-2], own[-1], own[-2]] for own in (self.shape, self.stride()))
+        return Shadow.of(self.memory, shape, strides, None, self._offset)
+
     # Allocations.
 
     def new_empty(self, *shape: Any, dtype: Any = None, device: Any = None) -> "Shadow":  # type: ignore[override]

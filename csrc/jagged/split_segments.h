@@ -1,4 +1,4 @@
-// Cuts segments into pieces of bounded size, with no pass over the offsets beforehand.
+// Load balancing by row splitting: cuts segments into pieces of bounded size, with no pass over the offsets beforehand.
 //
 // A segment's first `max_length` rows are live and the rest are dead. The rows also lie on a fixed grid of chunks. There
 // is a worker for each segment and one for each chunk:

@@ -1,12 +1,12 @@
-// Resolves output rows through a map on the CPU, a run at a time.
+// Resolves output rows through a map on the CPU, a run at a time, by load-balancing search.
 #pragma once
 
 #include "common/cpu.h"
-#include "jagged/maps.h"
+#include "jagged/row_maps.h"
 
 // Calls `visit(row, run)` for runs that cover [0, rows), in tasks of `grain` rows. Bad offsets stop it at the start.
 template <class Map, class Visit>
-inline void walk(const Map& map, Fault* fault, i64 rows, i64 grain, int threads, Visit visit) {
+inline void resolve_rows(const Map& map, Fault* fault, i64 rows, i64 grain, int threads, Visit visit) {
   map.check(fault, 0, 1);
   if (fault->head) return;
   parallel_for(threads, ceil_div(rows, grain), [&](i64 task) {

@@ -1,8 +1,8 @@
-// Resolves a block's output rows through a map.
+// Resolves a block's output rows through a map, by load-balancing search: equal tiles of the output find their segments.
 #pragma once
 
 #include "common/cuda.cuh"
-#include "jagged/maps.h"
+#include "jagged/row_maps.h"
 
 constexpr int kThreads = 256;
 constexpr int kMaxRows = TILE_ROWS + 2;  // A tile may hold a part of a row at each end.
@@ -18,7 +18,7 @@ INLINE bool check_share(const Map& map, Fault* fault, i64 checkers) {
 // Fills `sources`, in shared memory, with the source of each of `rows` rows from `first`; and `picks`, unless it is
 // null, with their `Run::pick`. The whole block calls it, once.
 template <class Map>
-INLINE void walk(const Map& map, i64 first, int rows, i64* sources, i64* picks) {
+INLINE void resolve_rows(const Map& map, i64 first, int rows, i64* sources, i64* picks) {
   i64 low, high;  // The segments of the first and the last row.
   if constexpr (Map::kRegular) {
     low = find_segment(map, first, 0, 0), high = find_segment(map, first + rows - 1, 0, 0);

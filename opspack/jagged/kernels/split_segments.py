@@ -1,4 +1,4 @@
-"""Chooses how segments are cut into pieces (`csrc/jagged/pieces.h`) and dealt to CUDA threads (`workers.cuh`)."""
+"""Cuts segments into pieces (`csrc/jagged/split_segments.h`), and deals those to CUDA threads (`workers.cuh`)."""
 
 from typing import NamedTuple
 
@@ -6,15 +6,19 @@ import torch
 from torch import Tensor
 
 from opspack.jagged.kernels.offsets import Offsets, locate
+from opspack.runtime.fields import Fields
+from opspack.runtime.integers import maximum, minimum
+from opspack.runtime.sources import constants
 
-WARP_SHIFT, BLOCK_SHIFT = 5, 7
-THREADS = 1 << BLOCK_SHIFT
+_C = constants("jagged/workers.cuh")
+THREADS: int = _C.kThreads
+WARP_SHIFT, BLOCK_SHIFT = _C.kWarp.bit_length() - 1, THREADS.bit_length() - 1
 SHORT = 32
 """Up to this mean length, a segment's fixed costs matter more than its loads in flight."""
 
 
 def ceil_log2(count: int) -> int:
-    return max(count - 1, 0).bit_length()
+    return maximum(count - 1, 0).bit_length()
 
 
 def computed(dtype: torch.dtype) -> torch.dtype:
@@ -32,13 +36,17 @@ class Cut(NamedTuple):
 
     @classmethod
     def of(cls, offsets: Offsets, max_length: int, shift: int, writes_rows: bool) -> "Cut":
-        longest = min(max_length, offsets.limit)
-        most_pieces = -(-longest >> shift) if longest > 1 << shift else 1
+        most_pieces = maximum(-(-minimum(max_length, offsets.limit) >> shift), 1)
         chunks = -(-offsets.limit >> shift) if writes_rows or most_pieces > 1 else 0
         return cls(offsets, max_length, shift, chunks, most_pieces)
 
-    def fields(self) -> tuple[int, ...]:
-        return (*self.offsets.fields(), self.max_length, self.shift, self.chunks)
+    def fields(self) -> Fields:
+        return {
+            "offsets": self.offsets.fields(),
+            "max_length": self.max_length,
+            "shift": self.shift,
+            "chunks": self.chunks,
+        }
 
     def partials(self, like: Tensor, width: int) -> Tensor | None:
         return like.new_empty((self.chunks, width), dtype=computed(like.dtype)) if self.most_pieces > 1 else None
@@ -55,18 +63,18 @@ class Lanes(NamedTuple):
     @classmethod
     def of(cls, packs: int, rows_at_once: int) -> "Lanes":
         """For rows of `packs` packs, of which a team would best read `rows_at_once` in one instruction."""
-        group_shift = min(ceil_log2(packs), WARP_SHIFT)
-        team_shift = min(group_shift + ceil_log2(rows_at_once), WARP_SHIFT)
-        return cls(group_shift, team_shift, max(-(-packs >> group_shift), 1))
+        group_shift = minimum(ceil_log2(packs), WARP_SHIFT)
+        team_shift = minimum(group_shift + ceil_log2(rows_at_once), WARP_SHIFT)
+        return cls(group_shift, team_shift, maximum(-(-packs >> group_shift), 1))
 
     def blocks(self, cut: Cut) -> int:
         """For the segments, with at least one to check the offsets, and then for the chunks."""
         warps = -(-cut.offsets.segments >> (WARP_SHIFT - self.team_shift)) * self.slices
-        return max(-(-warps >> (BLOCK_SHIFT - WARP_SHIFT)), 1) + cut.chunks * self.slices
+        return maximum(-(-warps >> (BLOCK_SHIFT - WARP_SHIFT)), 1) + cut.chunks * self.slices
 
 
 def mean_length(offsets: Offsets, max_length: int) -> int:
-    return min(offsets.limit // max(offsets.segments, 1), max_length)
+    return minimum(offsets.limit // maximum(offsets.segments, 1), max_length)
 
 
 def live_rows(offsets: Offsets, max_length: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

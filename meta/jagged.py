@@ -314,7 +314,8 @@ def _check_weights(weights: Tensor, segments: int, heads: int, mean: bool, like:
 def count_heads(weights: Tensor, offsets: Tensor) -> int:
     """An empty batch has one."""
     _check_matrix("v", weights)
-    segments = check_offsets("offsets", offsets, weights)
+    is_vector = isinstance(offsets, Tensor) and offsets.dim() == 1  # Then the op checks the rest.
+    segments = offsets.shape[0] - 1 if is_vector else check_offsets("offsets", offsets, weights)
     return 1 if guard_or_false(segments == 0) else weights.shape[0] // segments
 
 

@@ -14,18 +14,19 @@ def packed(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def promoted(*tensors: Tensor) -> list[Tensor]:
+def promoted(*tensors: Tensor) -> tuple[Tensor, ...]:
     """The tensors in their common dtype, as for a pointwise op."""
-    dtype = tensors[0].dtype
-    for tensor in tensors[1:]:
+    dtype, mixed = tensors[0].dtype, False
+    for tensor in tensors:
         if tensor.dtype != dtype:
-            dtype = torch.promote_types(dtype, tensor.dtype)
-    return [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in tensors]
+            dtype, mixed = torch.promote_types(dtype, tensor.dtype), True
+    return tuple(tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor in tensors) if mixed else tensors
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """The tensors as autocast would hand them to a matrix product."""
-    kind = tensors[0].device.type
+    first = tensors[0]
+    kind = "cpu" if first.is_cpu else "cuda" if first.is_cuda else first.device.type  # The last is slow.
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return tensors
     eligible = (torch.float32, torch.float16, torch.bfloat16)
@@ -39,17 +40,19 @@ def length_limit(max_length: int | None) -> int:
 def last_offset(offsets: Tensor) -> int:
     """Waits for the device; under `torch.compile` it is an unbacked size. The offsets must not be negative."""
     size: int = offsets[-1].item()  # type: ignore[assignment]
-    torch._check(size >= 0)
+    if (natural := size >= 0) is not True:
+        torch._check(natural)
     return size
 
 
 def as_size(size: Any) -> Any:
     """A size may be a tensor of one element, such as `lengths.max()`. Reading that waits for the device."""
-    return last_offset(size.reshape(1)) if isinstance(size, Tensor) and size.numel() == 1 else size
+    is_tensor = type(size) is not int and isinstance(size, Tensor)  # The first test is the quicker.
+    return last_offset(size.reshape(1)) if is_tensor and size.numel() == 1 else size
 
 
 def as_padding(value: Number, dtype: torch.dtype) -> Number:
     """A float beyond the range of `dtype` becomes an infinity, as it does in a cast."""
-    if dtype.is_floating_point and isinstance(value, int | float) and abs(value) > torch.finfo(dtype).max:
+    if dtype.is_floating_point and isinstance(value, (int, float)) and value and abs(value) > torch.finfo(dtype).max:
         return math.inf if value > 0 else -math.inf
     return value

@@ -159,8 +159,11 @@ _unpad.fuse_with(_fused_unpad)
 def _listed(offsets: Levels, like: Tensor) -> list[Tensor]:
     if isinstance(offsets, Tensor):
         return [offsets]
-    meta.check_levels(offsets, like)  # The dispatcher's own error, for a list of numbers, would not name the cure.
-    return list(offsets)
+    levels = list(offsets)
+    for level in levels or [None]:
+        if not isinstance(level, Tensor):
+            meta.check_levels(offsets, like)  # It raises. The dispatcher's own error would not name the cure.
+    return levels
 
 
 def _rows(values: Tensor) -> int:
@@ -172,20 +175,21 @@ def jagged_to_padded_dense(
     values: Tensor, offsets: Levels, max_lengths: int | Sequence[int], padding_value: Number = 0
 ) -> Tensor:
     """`[total, *trailing]` to `[B, *max_lengths, *trailing]`. Short segments are padded and long ones cut."""
-    lengths = [as_size(length) for length in (max_lengths if isinstance(max_lengths, Sequence) else [max_lengths])]
+    lengths = list(map(as_size, max_lengths)) if isinstance(max_lengths, (list, Sequence)) else [as_size(max_lengths)]
     return _pad(values, _listed(offsets, values), lengths, as_padding(padding_value, values.dtype), None, None)
 
 
 @traceable
 def jagged_1d_to_dense(values: Tensor, offsets: Tensor, max_sequence_length: int, padding_value: Number = 0) -> Tensor:
     """`jagged_to_padded_dense` of `[total]`, with one level."""
-    return jagged_to_padded_dense(values, offsets, [max_sequence_length], padding_value)
+    padding = as_padding(padding_value, values.dtype)
+    return _pad(values, _listed(offsets, values), [as_size(max_sequence_length)], padding, None, None)
 
 
 @traceable
 def jagged_2d_to_dense(values: Tensor, offsets: Tensor, max_sequence_length: int) -> Tensor:
     """`jagged_to_padded_dense` of `[total, D]`, with one level and a padding of 0."""
-    return jagged_to_padded_dense(values, offsets, [max_sequence_length])
+    return _pad(values, _listed(offsets, values), [as_size(max_sequence_length)], 0, None, None)
 
 
 @traceable
@@ -205,11 +209,11 @@ def jagged_dense_elementwise_add(x_values: Tensor, x_offsets: Levels, y: Tensor)
     """x, padded with 0 to the shape of `y`, plus `y`."""
     x_values, y = promoted(x_values, y)
     offsets = _listed(x_offsets, y)
-    meta.check_dense(y, offsets, x_values)
     max_lengths = y.shape[1 : 1 + len(offsets)]
-    if y.dtype not in meta.ARITHMETIC:
-        return _pad(x_values, offsets, max_lengths, 0, None, None) + y
-    return _pad(x_values, offsets, max_lengths, 0, None, y)
+    if y.dtype in meta.ARITHMETIC and len(max_lengths) == len(offsets):
+        return _pad(x_values, offsets, max_lengths, 0, None, y)
+    meta.check_dense(y, offsets, x_values)
+    return _pad(x_values, offsets, max_lengths, 0, None, None) + y
 
 
 def _unpad_for(values: Tensor, offsets: list[Tensor], dense: Tensor) -> Tensor:

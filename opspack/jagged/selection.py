@@ -157,7 +157,8 @@ def jagged_index_select(
 
     Without `num_dense_output_rows`, the sum of the selected lengths, the call waits for the device.
     """
-    source, target, selected = plan_selection(lengths, meta.check_values("values", values), indices, None, ENDLESS)
+    available = values.shape[0] if values.dim() else meta.check_values("values", values)
+    source, target, selected = plan_selection(lengths, available, indices, None, ENDLESS)
     rows = last_offset(target) if num_dense_output_rows is None else as_size(num_dense_output_rows)
     return copy_segments(values, source, target, rows, indices, None, False, "num_dense_output_rows"), selected
 

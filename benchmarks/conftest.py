@@ -54,6 +54,17 @@ def measure(benchmark, device):
     return run
 
 
+@pytest.fixture
+def take_turns(device):
+    """`take_turns(group, case, calls)` times each contender's list of calls by the wall clock, for the closing tables."""
+
+    def run(group, case, calls):
+        for contender, wall_us in timing.take_turns(calls, device).items():
+            RESULTS.append(timing.Result(group, case, contender, device, wall_us, 0))
+
+    return run
+
+
 @pytest.fixture(scope="module")
 def summary(request):
     """Lines to print once the module has run."""

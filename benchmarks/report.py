@@ -11,7 +11,8 @@ def tables(results, show_kernels=False):
     for result in results:
         groups[result.group, result.device][result.case][result.contender] = result
     for (group, device), cases in groups.items():
-        for metric in METRICS if device == "cuda" else ["wall_us"]:
+        profiled = any(result.kernel_us for row in cases.values() for result in row.values())
+        for metric in METRICS if profiled else ["wall_us"]:
             yield f"\n{group} on {device}: {METRICS[metric]}"
             yield from _table(cases, metric)
     for result in results if show_kernels else []:

@@ -1,6 +1,7 @@
 """The one timer that all benchmarks use."""
 
 import functools
+import statistics
 import time
 from dataclasses import dataclass, field
 
@@ -37,6 +38,22 @@ def warm_up(call, device):
     start = time.perf_counter()
     run_round(call, device)
     return ROUNDS if time.perf_counter() - start < (0.25 if device == "cuda" else 1) else 3
+
+
+def take_turns(calls, device, rounds=15):
+    """For each contender, the median microseconds of one of its `calls`. In a round, each makes all of its own."""
+    seconds = {name: [] for name in calls}
+    for _ in range(2 + rounds):
+        for name, own in calls.items():
+            start = time.perf_counter()
+            for call in own:
+                call()
+            if device == "cuda":
+                torch.cuda.synchronize()
+            seconds[name].append((time.perf_counter() - start) / len(own))
+        if len(seconds[name]) >= 5 and sum(seconds[name][2:]) * len(own) > 3:  # Slow rounds are steady.
+            break
+    return {name: statistics.median(own[2:]) * 1e6 for name, own in seconds.items()}
 
 
 @functools.cache

@@ -112,7 +112,7 @@ def constants(path: str) -> Any:
         for definitions in _CONSTANT.findall(text):
             for name, _, formula in (definition.partition(" = ") for definition in definitions.split(", ")):
                 with contextlib.suppress(NameError, SyntaxError):
-                    formula = re.sub(r"(?<=\d)u?(ll)?\b", "", formula).replace("/", "//")
+                    formula = re.sub(r"\b(0x[0-9a-f]+|\d+)u?l*\b", r"\1", formula).replace("/", "//")
                     found[name] = eval(formula, {"__builtins__": {}}, found)
     return SimpleNamespace(**found)
 

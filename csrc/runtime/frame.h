@@ -110,9 +110,13 @@ class Frame {
         aoti_torch_get_sizes(tensor, &sizes) || aoti_torch_get_strides(tensor, &strides) ||
         aoti_torch_get_dtype(tensor, &dtype) || aoti_torch_is_contiguous(tensor, &contiguous) ||
         aoti_torch_get_device_type(tensor, &device_type) || aoti_torch_get_device_index(tensor, &device_index) ||
+        (device_type != aoti_torch_device_type_cpu() && device_type != aoti_torch_device_type_cuda()) ||
         aoti_torch_get_data_ptr(tensor, &address)) {
       return false;
     }
+    bool empty = false;
+    for (i64 dim = 0; dim < dims; ++dim) empty = empty || sizes[dim] == 0;
+    if (address == nullptr && !empty) return false;  // Such as autograd's tensors of zeros.
     signature = u64(u8(dtype)) | u64(dims) << 8 | u64(contiguous) << 16 | u64(u8(device_type)) << 24 |
                 u64(u16(device_index)) << 32;
     tensors_[input_tensors_++] = tensor;

@@ -30,6 +30,8 @@ struct PyObject;
   X(int, aoti_torch_aten_fill__Scalar, TensorHandle*, double)                                                 \
   X(int, aoti_torch_delete_tensor_object, TensorHandle*)                                                      \
   X(int, torch_get_num_threads, u32*)                                                                         \
+  X(i32, aoti_torch_device_type_cpu, void)                                                                    \
+  X(i32, aoti_torch_device_type_cuda, void)                                                                   \
   X(i32, aoti_torch_layout_strided, void)                                                                     \
   X(bool, aoti_torch_grad_mode_is_enabled, void)
 
@@ -47,6 +49,7 @@ struct PyObject;
   X(int, PyObject_IsTrue, PyObject*)                                  \
   X(PyObject*, PyObject_GetAttr, PyObject*, PyObject*)                \
   X(PyObject*, PyObject_CallObject, PyObject*, PyObject*)             \
+  X(PyObject*, PyObject_CallFunctionObjArgs, PyObject*, ...)          \
   X(PyObject*, PyObject_CallNoArgs, PyObject*)                        \
   X(ptrdiff_t, PySequence_Size, PyObject*)                            \
   X(PyObject*, PySequence_GetItem, PyObject*, ptrdiff_t)              \

@@ -15,7 +15,7 @@ constexpr int kMaxStatics = 65536;    // Distinct strings and dtypes among all s
 
 // What the loader hands over, as a tuple in this order.
 enum Object {
-  kNoneObject, kTrueObject, kUnknown, kDirect, kTensorType, kParameterType, kIntType, kBoolType, kFloatType, kStrType,
+  kNoneObject, kTrueObject, kUnknown, kDirect, kUnusual, kNeedsGrad, kTensorType, kParameterType, kIntType, kBoolType, kFloatType, kStrType,
   kDtypeType, kListType, kTupleType, kSizeType, kImplName, kRequiresGradName, kIsNestedName, kIsNeg, kIsConj,
   kWrapTensor, kReport, kObservers, kStatics, kObjects
 };
@@ -86,9 +86,9 @@ class Arguments {
  public:
   Frame frame;
   Signature signature;
+  bool requires_grad = false;  // Of any tensor, if it is asked for.
 
-  // With `refuses_grad`, a tensor that requires grad does not fit.
-  explicit Arguments(bool refuses_grad) : refuses_grad_(refuses_grad) { signature.reserve(192); }
+  explicit Arguments(bool asks_for_grad) : asks_for_grad_(asks_for_grad) { signature.reserve(192); }
 
   // False for an argument that a plan cannot take.
   bool read(PyObject* object, int depth = 0) {
@@ -114,6 +114,8 @@ class Arguments {
     }
     return note(kListType, u64(count));
   }
+
+  bool has_tensors() const { return tensor_count_ > 0; }
 
   ~Arguments() {
     while (tensor_count_ > 0) Py_DecRef(tensors_[--tensor_count_]);
@@ -141,15 +143,11 @@ class Arguments {
   }
 
   bool read_tensor(PyObject* tensor) {
-    if (tensor_count_ == kMaxTensors || (refuses_grad_ && may_hold(PyObject_GetAttr(tensor, objects[kRequiresGradName]))) ||
-        may_hold(PyObject_GetAttr(tensor, objects[kIsNestedName]))) {
-      return false;
+    if (tensor_count_ == kMaxTensors || may_hold(PyObject_GetAttr(tensor, objects[kIsNestedName]))) return false;
+    for (Object flag : {kIsNeg, kIsConj}) {
+      if (may_hold(PyObject_CallFunctionObjArgs(objects[flag], tensor, nullptr))) return false;
     }
-    const Reference alone(tuple_of(&(tensors_[tensor_count_] = shared(tensor)), 1));
-    if (!alone) return PyErr_Clear(), false;
-    if (may_hold(PyObject_CallObject(objects[kIsNeg], alone)) || may_hold(PyObject_CallObject(objects[kIsConj], alone))) {
-      return false;
-    }
+    requires_grad = requires_grad || (asks_for_grad_ && may_hold(PyObject_GetAttr(tensor, objects[kRequiresGradName])));
     // A handle points to a tensor, which is nothing but the address of its implementation.
     const Reference implementation(PyObject_GetAttr(tensor, objects[kImplName]));
     if (!implementation) return PyErr_Clear(), false;
@@ -160,7 +158,7 @@ class Arguments {
            note(kTensorType, detail);
   }
 
-  const bool refuses_grad_;
+  const bool asks_for_grad_;
   PyObject* tensors_[kMaxTensors];
   i64 implementations_[kMaxTensors];
   int tensor_count_ = 0;
@@ -202,15 +200,22 @@ bool report(const Frame& frame) {
   return result != nullptr;
 }
 
-// `run(table, arguments)` returns the launcher's result. Else it has done nothing, and returns kUnknown if a plan for
-// these arguments is wanted, or kDirect. An `eager` call is made only if neither autograd nor anything else would see it.
+// `run(table, arguments)` returns the launcher's result. Else it has done nothing, and returns why:
+//   kUnusual    A plan cannot take such arguments. For an `eager` call, also: something would see the op.
+//   kNeedsGrad  For an `eager` call, autograd would see it.
+//   kUnknown    No plan holds, and one is wanted.
+//   kDirect     None is wanted, as for any table below 0.
 PyObject* run(PyObject* const* given, bool eager) {
   for (size_t i = 0; eager && i < observers.size(); ++i) {
-    if (may_hold(PyObject_CallNoArgs(observers[i]))) return shared(objects[kDirect]);
+    if (may_hold(PyObject_CallNoArgs(observers[i]))) return shared(objects[kUnusual]);
   }
   Arguments arguments(eager && aoti_torch_grad_mode_is_enabled());
   i64 table;
-  if (!read_integer(given[0], table) || !arguments.read(given[1])) return shared(objects[kDirect]);
+  if (!read_integer(given[0], table) || !arguments.read(given[1]) || !arguments.has_tensors()) {
+    return shared(objects[kUnusual]);
+  }
+  if (arguments.requires_grad) return shared(objects[kNeedsGrad]);
+  if (table < 0) return shared(objects[kDirect]);
   bool has_room;
   const std::shared_ptr<const Plans> plans = find(table, arguments.signature, has_room);
   Frame& frame = arguments.frame;
@@ -261,7 +266,7 @@ PyObject* add(PyObject* const* given) {
 template <ptrdiff_t kCount, PyObject* (*function)(PyObject* const*)>
 PyObject* entry(PyObject*, PyObject* const* given, ptrdiff_t count) {
   try {
-    return count == kCount ? function(given) : shared(objects[kDirect]);
+    return count == kCount ? function(given) : shared(objects[kUnusual]);
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
   }

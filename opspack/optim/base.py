@@ -9,26 +9,20 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import ParamsT
 
 from opspack.optim import checkpoint
 from opspack.optim.group import Group, check_options, refuse_stock_options
 from opspack.optim.state import State
-from opspack.runtime import faults, interrupts
-from opspack.runtime.eager import outside_dynamo, unobserved
+from opspack.runtime import faults, interrupts, private
+from opspack.runtime.eager import unobserved
+from opspack.runtime.private import outside_dynamo
 from opspack.tbe.checkpoint import refuse_view_among, refuse_views
 from opspack.tbe.gradient import fit_half_tables
 from opspack.tbe.module import IN_BACKWARD_HOOKS
 from opspack.tbe.parts import CLAMPED
 
-_OWN_HOOKS = {id(refuse_views), id(fit_half_tables)}
-
-
-def _has_global_hooks() -> bool:
-    """Our own do not count: only stock optimizers need them."""
-    return bool(_global_optimizer_post_hooks) or not _OWN_HOOKS.issuperset(
-        map(id, _global_optimizer_pre_hooks.values())
-    )
+_OWN_HOOKS = {id(refuse_views), id(fit_half_tables)}  # Only stock optimizers need these.
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -117,7 +111,7 @@ class RowOptimizer(torch.optim.Optimizer):
                     self.state[parameter] = state.live(self.state[parameter])
                 assert parameter.grad is not None
                 updates.append(state.prepare(parameter, parameter.grad, group))
-            with interrupts.deferred():
+            with interrupts.Deferred():
                 for update in updates:
                     update()
                 for parameter, _ in due if frees else ():
@@ -125,7 +119,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, and returns the result of `closure` if there is one."""
-        hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or _has_global_hooks()
+        hooked = not _OWN_HOOKS.issuperset(map(id, private.step_hooks(self)))
         return self._step(closure) if unobserved() and not hooked else self._wrapped_step(closure)
 
     # torch's wrapper for hooks and the profiler takes longer than a small update, so `step` adds it only when needed.
@@ -152,7 +146,7 @@ class RowOptimizer(torch.optim.Optimizer):
         return loss
 
     # A table's step is already two fused kernels, and tracing would specialise on the rate.
-    _wrapped_step = torch._disable_dynamo(torch.optim.Optimizer.profile_hook_step(_step))
+    _wrapped_step = private.disable_dynamo(torch.optim.Optimizer.profile_hook_step(_step))
 
     def _refuse_misuse(self, due: list[Tensor]) -> None:
         if hasattr(self, "found_inf"):

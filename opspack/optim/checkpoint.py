@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from opspack.optim.group import check_options
 from opspack.optim.state import State
+from opspack.runtime import private
 from opspack.runtime.state_dicts import apart, dtype_problem, memory_problem, separate
 from opspack.tbe.checkpoint import shape_problem, version_problem
 
@@ -37,7 +38,8 @@ def load(optimizer: Optimizer, states: dict[Tensor, State], state_dict: dict[str
     captured.
     """
     state_dict = state_dict.copy()
-    for pre_hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
+    pre_hooks, post_hooks = private.load_hooks(optimizer)
+    for pre_hook in pre_hooks:
         state_dict = pre_hook(optimizer, state_dict) or state_dict
     saved_groups = state_dict["param_groups"]
     sizes, saved_sizes = (
@@ -66,7 +68,7 @@ def load(optimizer: Optimizer, states: dict[Tensor, State], state_dict: dict[str
             with torch.inference_mode(view.is_inference()):
                 view.copy_(value)
         _load_options(optimizer.param_groups, saved_groups)
-    for post_hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+    for post_hook in post_hooks:
         post_hook(optimizer)
 
 

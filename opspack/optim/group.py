@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opspack.runtime import graphs
+from opspack.runtime import graphs, private
 from opspack.tbe.ops import new_settings
 from opspack.tbe.rules import SETTINGS
 
@@ -36,7 +36,7 @@ class _Mirror:
         device = self.tensor.device
         if graphs.capture_id(device):
             self._stream = None
-        elif self._stream.cuda_stream != torch._C._cuda_getCurrentRawStream(device.index):
+        elif self._stream.cuda_stream != private.raw_stream(device.index):
             stream = torch.cuda.current_stream(device)
             stream.wait_stream(self._stream)
             self._stream = stream

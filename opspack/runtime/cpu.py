@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opspack.runtime import cxx
+from opspack.runtime import cxx, private
 from opspack.runtime.fields import Fields, Packed
 from opspack.runtime.integers import pin
 from opspack.runtime.plans.tape import C, current
@@ -26,7 +26,7 @@ def version() -> str:
 def thread_starter() -> int | None:
     """The address of `GOMP_parallel` in torch's OpenMP runtime. Outside Windows, every maker's has it."""
     try:
-        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value
+        return ctypes.cast(ctypes.CDLL(private.LIBRARY).GOMP_parallel, ctypes.c_void_p).value
     except (AttributeError, OSError):
         return None
 

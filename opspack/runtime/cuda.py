@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opspack.runtime import driver, nvrtc
+from opspack.runtime import driver, nvrtc, private
 from opspack.runtime.fields import Fields, Packed
 from opspack.runtime.integers import pin
 from opspack.runtime.plans import runner
@@ -69,7 +69,7 @@ class Kernel:
         # One buffer holds the driver's list of argument addresses, which has one entry, and the argument itself.
         buffer = array("q", (0, *words))
         buffer[0] = (address := buffer.buffer_info()[0]) + 8
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        stream = private.raw_stream(self._index)
         switch = int(api.cuCtxGetCurrent()[1]) != self._context_number  # Another device, or a thread new to CUDA.
         if switch:
             driver.checked(api.cuCtxPushCurrent(self._context))

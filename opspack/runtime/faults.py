@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from opspack.runtime import driver
+from opspack.runtime import driver, private
 from opspack.runtime.plans.tape import C, current
 
 Describe = Callable[[int, int, int], Exception]
@@ -28,8 +28,6 @@ _CODE_LIMIT = 1 << (64 - _POSITION_BITS)
 _SLOT_BYTES = 16
 # An error slot and a warning slot, so that a warning never hides an error.
 _Record = ctypes.c_uint64 * 4
-# An exception that passes through these leaves a GradScaler, or a function compiled with CUDA graphs, unusable.
-_FRAGILE_MODULES = ("torch.amp.grad_scaler", "torch._inductor.cudagraph_trees")
 _PATIENCE = 8  # The steps for which an error waits for a call that can raise it.
 
 _lock = threading.Lock()
@@ -147,13 +145,13 @@ def _drain_gpu(device: torch.device, record: ctypes.Array[ctypes.c_uint64]) -> N
 
 def _may_raise() -> bool:
     """Not in backward, which would leave some gradients accumulated and others not."""
-    in_backward = torch._C._current_graph_task_id() != -1
+    in_backward = private.in_backward()
     postponing = _thread.postponing._is_owned() or current.tape is not None
     return not (postponing or in_backward or torch.cuda.is_current_stream_capturing())
 
 
 def _in_fragile_caller() -> bool:
-    return any(frame.f_globals.get("__name__") in _FRAGILE_MODULES for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_globals.get("__name__") in private.FRAGILE_MODULES for frame, _ in traceback.walk_stack(None))
 
 
 def postponed() -> contextlib.AbstractContextManager[Any]:

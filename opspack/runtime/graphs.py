@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from opspack.runtime import cuda, driver, faults
+from opspack.runtime import cuda, driver, faults, private
 from opspack.runtime.dispatch import type_of
 
 
 def capture_id(device: torch.device) -> int:
     """A number for the capture that the current stream is in, which no other capture has. 0 if it is in none."""
-    if type_of(device) != "cuda" or not torch._C._cuda_isCurrentStreamCapturing():
+    if type_of(device) != "cuda" or not torch.cuda.is_current_stream_capturing():
         return 0
     with driver.setup(device.index) as api:
-        result = api.cuStreamGetCaptureInfo(torch._C._cuda_getCurrentRawStream(device.index))
+        result = api.cuStreamGetCaptureInfo(private.raw_stream(device.index))
     driver.checked(result)
     return int(result[2])
 

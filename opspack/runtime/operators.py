@@ -15,14 +15,13 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils import _pytree as pytree
 
 from opspack.runtime import private
-from opspack.runtime.eager import outside_dynamo, refuse_tangents, unobserved
+from opspack.runtime.eager import refuse_tangents, unobserved
 from opspack.runtime.plans import runner
 from opspack.runtime.plans.recorder import Planned
 from opspack.runtime.plans.tape import current
+from opspack.runtime.private import outside_dynamo, pytree
 from opspack.runtime.tracing import refuse_batched_grads
 
 P = ParamSpec("P")
@@ -41,7 +40,7 @@ class Operator(Generic[P, R]):
     ) -> None:
         self._name, self._mutated = name, [list(inspect.signature(body).parameters).index(own) for own in mutates]
         planned = Planned(body) if pure and not waits else None
-        self._table = None if planned is None else planned.table
+        self._table = runner.NO_PLANS if planned is None else planned.table
         self._run: Callable[..., R] = planned or body
         self._fused: Callable[..., Any] | None = None
         tags = [torch.Tag.cudagraph_unsafe] if waits else []
@@ -66,28 +65,26 @@ class Operator(Generic[P, R]):
         if _is_dynamo_compiling():
             refuse_tangents(*args)
             return self.definition(*args)
-        if self._table is not None and forward_ad._current_level < 0:
-            result: R = runner.run_eagerly(self._table, args)
-            if result is not runner.DIRECT and result is not runner.UNKNOWN:
-                if self._mutated:
-                    self._raise_versions(args)
-                return result
-        return self._call_slowly(args)
+        result: Any = None
+        try:
+            result = runner.run_eagerly(self._table, args)
+        finally:  # A plan that raises for bad data may have written the rest.
+            if self._mutated and type(result) is not runner.Miss:
+                self._raise_versions(args)
+        return self._call_after(result, args) if type(result) is runner.Miss else result
 
     @outside_dynamo
-    def _call_slowly(self, args: tuple[Any, ...]) -> R:
-        if current.tape is not None:  # It is part of another launcher.
-            return self._run(*args)
-        tensors: list[Tensor] = []
-        plain = _collect(args, tensors)
-        refuse_tangents(*tensors)
-        if not (plain and tensors and unobserved(*tensors)) or not all(map(_is_ordinary, tensors)):
+    def _call_after(self, miss: runner.Miss, args: tuple[Any, ...]) -> R:
+        if miss is runner.UNUSUAL and (miss := _judge(args)) is runner.UNUSUAL:
             return self.definition(*args)
-        if self._mutated:
+        if self._mutated and current.tape is None:
             self._raise_versions(args)
-        elif torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        if miss is not runner.NEEDS_GRAD:
+            return self._run(*args)
+        if not self._mutated:
             return self._with_grad(*args)
-        return self._run(*args)
+        with torch.no_grad():
+            return self._run(*args)
 
     def _raise_versions(self, args: tuple[Any, ...]) -> None:
         for number in self._mutated:
@@ -100,7 +97,7 @@ class Operator(Generic[P, R]):
         If the first argument is a list of tensors, they are differentiable too; those of other lists are not.
         """
         self.definition.register_autograd(backward, setup_context=setup_context)
-        schema, run = self.definition._opoverload._schema, self._run
+        schema, run = private.schema_of(self.definition), self._run
         takes_list, gives_list = (isinstance(own[0].type, torch.ListType) for own in (schema.arguments, schema.returns))
         count = len(schema.arguments)
 
@@ -144,6 +141,19 @@ class Operator(Generic[P, R]):
         return mode.__torch_dispatch__(op, types, args, kwargs)
 
 
+def _judge(args: tuple[Any, ...]) -> runner.Miss:
+    """What the runner would say, for where there is none, or it cannot take these arguments."""
+    if current.tape is not None:  # The op is part of another launcher.
+        return runner.DIRECT
+    tensors: list[Tensor] = []
+    plain = _collect(args, tensors)
+    refuse_tangents(*tensors)
+    if not (plain and tensors and unobserved(*tensors) and all(map(_is_ordinary, tensors))):
+        return runner.UNUSUAL
+    needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return runner.NEEDS_GRAD if needs_grad else runner.DIRECT
+
+
 def _collect(args: Sequence[Any], tensors: list[Tensor]) -> bool:
     """Adds the tensors among `args`. It is false if the dispatcher must convert or refuse another argument."""
     plain = True
@@ -156,7 +166,9 @@ def _collect(args: Sequence[Any], tensors: list[Tensor]) -> bool:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    return not (tensor.is_neg() or tensor.is_conj()) and tensor.layout is torch.strided
+    return (
+        not (tensor.is_neg() or tensor.is_conj() or private.is_zero_tensor(tensor)) and tensor.layout is torch.strided
+    )
 
 
 def operator(

@@ -1,29 +1,95 @@
-"""The private names of torch that opspack relies on. `tests/runtime/test_private.py` checks what they mean."""
+"""The private names of torch that opspack relies on. No other file has any.
 
-from collections.abc import Callable
-from typing import Any
+A name that disappears is an error. `tests/runtime/test_private.py` checks each whose meaning could change in silence.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, nn
+from torch._C import _functorch
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.autograd import forward_ad
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing as is_fx_symbolic_tracing
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _python_dispatch, _pytree
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+pytree = _pytree
+LIBRARY = torch._C.__file__
+"""The functions of all of torch's libraries are found through this one."""
+
+# What would see an op.
+
+dispatch_modes = torch._C._len_torch_dispatch_stack
+is_in_dispatch_mode = _python_dispatch.is_in_torch_dispatch_mode
+in_transform = torch._C._are_functorch_transforms_active
+is_jit_tracing = torch._C._is_tracing
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
 
 OBSERVERS = (
-    torch._C._len_torch_dispatch_stack,
+    dispatch_modes,
     torch._C._is_torch_function_mode_enabled,
-    torch._C._are_functorch_transforms_active,
-    torch._C._is_tracing,
+    in_transform,
+    is_jit_tracing,
     torch._C._autograd._profiler_enabled,
+    in_forward_ad,
 )
-"""Each tells whether something of its kind would see an op: a mode, a transform, `jit.trace` or a profiler."""
+
+
+@contextlib.contextmanager
+def hidden_from_modes() -> Iterator[None]:
+    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+# Tensors.
 
 IMPLEMENTATION = "_cdata"
-"""The attribute of a tensor that has the address of its `TensorImpl`."""
-
+"""The attribute that has the address of a tensor's `TensorImpl`."""
 tensor_from_handle = torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr
 """Takes over a capsule's handle of the stable C interface."""
-
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
 increment_version = torch._C._increment_version
 """Takes a sequence of tensors."""
+has_storage = torch._C._has_storage
+is_functional = torch._is_functional_tensor
+is_zero_tensor = Tensor._is_zerotensor
+is_legacy_batched = _functorch.is_legacy_batchedtensor
+make_subclass = Tensor._make_subclass
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
+
+
+def storage_users(tensor: Tensor) -> int:
+    """It rises by one for each tensor on the same storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    """Of an overload, or of a `custom_op`."""
+    return getattr(op, "_opoverload", op)._schema  # type: ignore[no-any-return]
+
+
+parse_schema = torch._C.parse_schema
+
+# Autograd.
+
+current_node = torch._C._current_autograd_node
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -31,11 +97,70 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
-def is_traced_subclass(tensor: torch.Tensor) -> bool:
-    """While AOTAutograd traces: whether it is a subclass that has yet to be taken apart."""
-    return is_traceable_wrapper_subclass(tensor)
+def in_func_grad() -> bool:
+    return any(level.key() == _functorch.TransformType.Grad for level in _functorch.get_interpreter_stack() or ())
+
+
+def requires_grad_at_any_level(tensor: Tensor) -> bool:
+    """Of `torch.func`'s wrappers."""
+    wrapped = _functorch.is_functorch_wrapped_tensor(tensor)
+    return tensor.requires_grad or (wrapped and requires_grad_at_any_level(_functorch.get_unwrapped(tensor)))
+
+
+# The compiler. Unlike the public names for these, none imports Dynamo, which takes seconds.
+
+check, check_value = torch._check, torch._check_value
+disable_dynamo = torch._disable_dynamo
+is_traced_subclass = _python_dispatch.is_traceable_wrapper_subclass
+FRAGILE_MODULES = ("torch.amp.grad_scaler", "torch._inductor.cudagraph_trees")
+"""An exception that passes through these leaves a `GradScaler`, or a function compiled with CUDA graphs, unusable."""
+
+
+def called_while_tracing(function: F) -> F:
+    """Dynamo calls `function` and takes its result for a constant, as for `torch.compiler.assume_constant_result`."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def outside_dynamo(function: F) -> F:
+    """Keeps Dynamo from compiling `function`, or what it calls, when C++ calls it back inside a compiled function.
+
+    Unlike `disable_dynamo`, this costs nothing for each call.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def decomposes_ops() -> bool:
     """While AOTAutograd traces: whether that is for a compiler, and not for export, which keeps our ops."""
     return bool(torch._functorch.config.decompose_custom_triton_ops)
+
+
+# CUDA. A build for the CPU lacks these.
+
+raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
+has_context: Callable[[int], bool] = getattr(torch._C, "_cuda_hasPrimaryContext", None)  # type: ignore[assignment]
+
+# Optimizers, and DistributedDataParallel.
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    """All that run around its step, global ones too."""
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [
+        hook for hooks in (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks) for hook in hooks.values()
+    ]
+
+
+def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+    """Those that run before it loads a state dict, and after."""
+    before, after = optimizer._optimizer_load_state_dict_pre_hooks, optimizer._optimizer_load_state_dict_post_hooks
+    return [*before.values()], [*after.values()]
+
+
+def ddp_parameters() -> list[nn.Parameter]:
+    """Those whose gradients the DistributedDataParallel that this call runs inside, if any, will reduce."""
+    ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return [] if ddp is None else ddp._module_parameters

@@ -11,11 +11,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.fx import Proxy
-from torch.utils import _pytree as pytree
 
+from opspack.runtime import private
 from opspack.runtime.eager import refuse_tangents
+from opspack.runtime.private import pytree
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -48,19 +48,19 @@ def in_place(function: Callable[P, R]) -> Callable[P, R]:
 def _wrap(function: Callable[P, R], whole_in_jit: bool) -> Callable[P, R]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
         if torch.compiler.is_compiling():
-            if forward_ad._current_level >= 0:
+            if private.in_forward_ad():
                 refuse_tangents(*pytree.tree_leaves((args, kwargs)))
             return function(*args, **kwargs)
-        if forward_ad._current_level >= 0:  # Dynamo may have given up on this frame, and yet compile the op's check.
-            torch._disable_dynamo(refuse_tangents)(*pytree.tree_leaves((args, kwargs)))
+        if private.in_forward_ad():  # Dynamo may have given up on this frame, and yet compile the op's check.
+            private.disable_dynamo(refuse_tangents)(*pytree.tree_leaves((args, kwargs)))
         if (proxy := _find_proxy(args, kwargs)) is not None:
             return proxy.tracer.create_proxy("call_function", wrapper, args, kwargs)
-        if whole_in_jit and torch._C._get_tracing_state():
+        if whole_in_jit and private.is_jit_tracing():
             return _record(function, args, kwargs)
         try:
             return function(*args, **kwargs)
         except RuntimeError as error:
-            if torch._C._are_functorch_transforms_active():
+            if private.in_transform():
                 _refuse_transform(function.__name__, error)
             raise
 
@@ -135,7 +135,7 @@ torch.library.impl("opspack::traced_call", "CompositeImplicitAutograd", _replay)
 def refuse_batched_grads(grads: tuple[Tensor, ...]) -> None:
     """Autograd's own, older vmap hands a backward formula tensors that have no memory."""
     for grad in grads:
-        if grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad):
+        if grad is not None and private.is_legacy_batched(grad):
             raise NotImplementedError(
                 "opspack's ops take one gradient at a time; leave out is_grads_batched=True and vectorize=True"
             )

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opspack.runtime import private
 from opspack.tbe import ownership
 from opspack.tbe.host import row_cache
 from opspack.tbe.layout import FLOAT_NAMES
@@ -21,7 +22,7 @@ def _setup_lookup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     # The tables are saved only if backward reads them, so that they may otherwise be updated before it runs.
     reads_tables = per_sample_weights is not None and per_sample_weights.requires_grad
     # A saved-tensor hook may copy what is saved, and a copy of cached tables lacks their newest rows.
-    ctx.cached = (weight, weight._version) if reads_tables and row_cache.find(weight) else None
+    ctx.cached = (weight, private.version(weight)) if reads_tables and row_cache.find(weight) else None
     ctx.save_for_backward(indices, offsets, per_sample_weights, weight if reads_tables and not ctx.cached else None)
 
 
@@ -29,7 +30,7 @@ def _lookup_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     indices, offsets, per_sample_weights, weight = ctx.saved_tensors
     if ctx.cached:
         weight, saved_version = ctx.cached
-        if weight._version != saved_version:
+        if private.version(weight) != saved_version:
             raise RuntimeError("the tables changed between a lookup and its backward(); call step() after backward()")
     of_tables: Tensor | None = None
     of_weights = None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from opspack.runtime import private
 from opspack.runtime.state_dicts import dtype_problem, is_distributed, memory_problem
 from opspack.tbe.layout import FLOATS, Layout
 from opspack.transfer import host_memory
@@ -25,7 +26,7 @@ def is_table_view(tensor: Tensor) -> bool:
 
     An `nn.Parameter` on the same memory is a parameter in its own right.
     """
-    if isinstance(tensor, nn.Parameter) or not (tensor.is_cpu or tensor.is_cuda) or not torch._C._has_storage(tensor):
+    if isinstance(tensor, nn.Parameter) or not (tensor.is_cpu or tensor.is_cuda) or not private.has_storage(tensor):
         return False
     weights = [module._parameters.get("weight") for module in list(MODULES)]
     wholes = [whole for w in weights if w is not None for whole in (w, host_memory.host_view(w))]

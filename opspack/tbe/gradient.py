@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opspack.runtime import faults
-from opspack.runtime.eager import outside_dynamo
+from opspack.runtime import faults, private
+from opspack.runtime.private import outside_dynamo, pytree
 from opspack.tbe import observers
 from opspack.tbe.contents import Contents
 from opspack.tbe.host import row_cache
@@ -35,13 +34,13 @@ class RowGradient(Tensor):
     zeroing keep it so. Any other operation works on a dense copy, with one warning.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.no_torch_function
     _contents: Contents
 
     @staticmethod
     def __new__(cls, contents: Contents, dtype: torch.dtype) -> "RowGradient":
         shape = (Layout.of(contents.spec).numel,)
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=contents.device)
+        self = private.make_wrapper_subclass(cls, shape, dtype=dtype, device=contents.device)
         self._contents = contents
         if contents.half:
             _watch_optimizers()
@@ -132,7 +131,7 @@ class RowGradient(Tensor):
 
 def _run_dense(op: Any, args: Any, kwargs: Any) -> Any:
     """Runs `op` on dense gradients. One stays dense unless the op is known neither to write to it nor to view it."""
-    given = {**dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)), **kwargs}
+    given = {**dict(zip((argument.name for argument in private.schema_of(op).arguments), args, strict=False)), **kwargs}
     if torch.Tag.inplace_view in op.tags and isinstance(args[0], RowGradient):
         raise NotImplementedError(
             f"{op} would change the shape or the memory of a TableBatchedEmbedding's gradient in place; "
@@ -141,8 +140,10 @@ def _run_dense(op: Any, args: Any, kwargs: Any) -> Any:
     # Collectives, and other libraries' ops, write without saying so in their schemas.
     undeclared = op.namespace != "aten" or op.__name__.startswith(("unsafe_", "_unsafe_view", "set_."))
     views = op.namespace == "aten" and (undeclared or op.is_view)
-    aliased = tree_leaves([given.get(a.name) for a in op._schema.arguments if a.alias_info or undeclared])
-    meets_half = any(getattr(leaf, "dtype", None) == torch.float16 for leaf in tree_leaves(given))
+    aliased = pytree.tree_leaves(
+        [given.get(a.name) for a in private.schema_of(op).arguments if a.alias_info or undeclared]
+    )
+    meets_half = any(getattr(leaf, "dtype", None) == torch.float16 for leaf in pytree.tree_leaves(given))
     kept: dict[int, Tensor] = {}
 
     def densify(gradient: RowGradient) -> Tensor:
@@ -153,12 +154,12 @@ def _run_dense(op: Any, args: Any, kwargs: Any) -> Any:
         # The gradient of fp16 tables is fp32 only for GradScaler's sake, and a stock optimizer's state is fp16.
         return gradient.to_dense(torch.float16 if gradient._contents.half and meets_half else None)
 
-    specs = {leaf._contents.spec for leaf in tree_leaves(given) if isinstance(leaf, RowGradient)}
-    args, kwargs = tree_map_only(RowGradient, densify, (args, kwargs))
+    specs = {leaf._contents.spec for leaf in pytree.tree_leaves(given) if isinstance(leaf, RowGradient)}
+    args, kwargs = pytree.tree_map_only(RowGradient, densify, (args, kwargs))
     results = op(*args, **kwargs)
     for spec in specs:  # Again, since another thread may have looked rows up meanwhile.
         _expect_writes(spec)
-    return tree_map_only(Tensor, lambda result: kept.get(id(result), result), results)
+    return pytree.tree_map_only(Tensor, lambda result: kept.get(id(result), result), results)
 
 
 def _expect_writes(spec: str) -> None:
@@ -356,7 +357,7 @@ def _unscale(tensors: list[Any], found_inf: Tensor, inv_scale: Tensor) -> None:
         found_inf.masked_fill_(~_norm(gradient, torch.inf, dtype=torch.float32).isfinite(), 1)
         gradient.mul_(inv_scale)
     if dense := [t.to_dense() if isinstance(t, RowGradient) else t for t in tensors if not _is_lazy(t)]:
-        torch._amp_foreach_non_finite_check_and_unscale_(dense, found_inf, inv_scale)
+        private.unscale_(dense, found_inf, inv_scale)
 
 
 def fit_half_tables(optimizer: torch.optim.Optimizer, *_: Any) -> None:

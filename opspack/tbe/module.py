@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opspack.meta import tbe as meta
+from opspack.runtime import private
 from opspack.runtime.eager import unobserved
 from opspack.runtime.pages import prefer_huge
 from opspack.runtime.state_dicts import LoadsWhole, apart, separate
@@ -145,7 +146,7 @@ class TableBatchedEmbedding(LoadsWhole):
         checkpoint.watch_optimizers()
         return shards.read_only(self._layout.view(self._settled_weight(), number))
 
-    @torch._disable_dynamo
+    @private.disable_dynamo
     def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
         """Brings the rows of a later batch into the cache, if there is one, on the current stream.
 
@@ -337,35 +338,30 @@ class TableBatchedEmbedding(LoadsWhole):
         self._set_weight(nn.Parameter(flat, weight.requires_grad))
 
 
+@private.called_while_tracing
 def _is_exporting() -> bool:
-    """An exported program holds the weight and not its cache, so this also flushes caches when it is true."""
+    """An exported program holds the weight and not its cache, so this also flushes caches when it is true.
+
+    Dynamo of torch 2.11 traces `is_exporting` as true in any compile, so it must call it instead.
+    """
     if exporting := torch.compiler.is_exporting():
         row_cache.flush_all()
     return exporting
 
 
-# Dynamo of torch 2.11 traces `is_exporting` as true in any compile, so it must call it instead. This is what
-# `torch.compiler.assume_constant_result` does, without the seconds that importing Dynamo takes.
-_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def ddp_awaits(parameter: Tensor) -> bool:
     """Whether this call runs inside a DistributedDataParallel that expects backward to reach `parameter`."""
-    ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    return ddp is not None and id(parameter) in map(id, ddp._module_parameters)
+    return id(parameter) in map(id, private.ddp_parameters())
 
 
+@private.called_while_tracing
 def _fit_ddp(spec: str) -> None:
     """DDP's buckets have the parameters' dtype. So under it, fp16 tables have an fp16 gradient like any parameter."""
-    ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    for weight in () if ddp is None else ddp._module_parameters:
+    for weight in private.ddp_parameters():
         if getattr(weight, SPEC_ATTRIBUTE, None) == spec and weight.grad_dtype != weight.dtype:
             grad, weight.grad = weight.grad, None
             weight.grad_dtype = weight.dtype
             weight.grad = None if grad is None else grad.to(weight.dtype)
-
-
-_fit_ddp._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _refuse_ddp(weight: Tensor) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from opspack.runtime import private
 from opspack.tbe import locks
 from opspack.tbe.host import row_cache
 from opspack.tbe.kernels.records import Sorted
@@ -74,7 +75,7 @@ def _signature(weight: Tensor) -> tuple[int, int, torch.dtype]:
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else private.version(tensor)
 
 
 def _observers(weight: Tensor) -> Collection[ChangedRows]:
@@ -97,17 +98,24 @@ def notify_observers(weight: Tensor, touched: Sorted | None) -> None:
                 observer.note(weight, touched)
 
 
-@contextlib.contextmanager
-def updating(weight: Tensor, touched: Sorted | None) -> Iterator[None]:
+def updating(weight: Tensor, touched: Sorted | None) -> contextlib.AbstractContextManager[None]:
     """Wraps an update. The rows are marked and the version is raised first, so that an interrupt hides nothing.
 
     No other thread can take the marks until the update is queued.
     """
     rows = row_cache.find(weight)
+    return _followed(weight, touched, rows) if rows or _observers(weight) else _UNFOLLOWED
+
+
+_UNFOLLOWED = contextlib.nullcontext()  # The update's own op raises the version.
+
+
+@contextlib.contextmanager
+def _followed(weight: Tensor, touched: Sorted | None, rows: row_cache.RowCache | None) -> Iterator[None]:
     with exclusive(weight):
         if rows:
             rows.follow_outside_writes()
-        torch._C._increment_version((weight,))
+        private.increment_version((weight,))
         if rows:
             rows.note_update()
             if touched is None:  # Only the fused update looks for rows in the cache.

@@ -10,21 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_legacy_batchedtensor
 
-from opspack.runtime.eager import outside_dynamo
+from opspack.runtime import private
+from opspack.runtime.private import outside_dynamo
 
 _PRIVATE = "_opspack_private"
 
 
-def _users(tensor: Tensor) -> int:
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata)
-
-
 @functools.cache
 def _users_when_alone() -> int:
-    return _users(torch.empty(1, device="cpu"))
+    return private.storage_users(torch.empty(1, device="cpu"))
 
 
 def is_alone(alias: Tensor) -> bool:
@@ -32,7 +27,7 @@ def is_alone(alias: Tensor) -> bool:
 
     A storage that cannot be resized belongs to someone else, such as NumPy or a compiled function's CUDA graph.
     """
-    return _users(alias) == _users_when_alone() and alias.untyped_storage().resizable()
+    return private.storage_users(alias) == _users_when_alone() and alias.untyped_storage().resizable()
 
 
 def _has_other_hooks(node: Any) -> bool:
@@ -46,9 +41,9 @@ def _has_other_hooks(node: Any) -> bool:
 @outside_dynamo
 def _make_private(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor, ...] | None:
     (gradient,) = gradients
-    if type(gradient) is not Tensor or torch.is_grad_enabled() or is_legacy_batchedtensor(gradient):
+    if type(gradient) is not Tensor or torch.is_grad_enabled() or private.is_legacy_batched(gradient):
         return None
-    if _has_other_hooks(torch._C._current_autograd_node()):
+    if _has_other_hooks(private.current_node()):
         return None
     alias = gradient.detach()
     setattr(alias, _PRIVATE, True)
@@ -65,11 +60,11 @@ def owned(gradient: Tensor) -> Tensor:
     if (
         getattr(gradient, _PRIVATE, False)
         and gradient.stride(1) == 1
-        and not torch._C._len_torch_dispatch_stack()  # A mode may hold the tensor itself.
+        and not private.dispatch_modes()  # A mode may hold the tensor itself.
         and is_alone(gradient)
     ):
         return gradient
-    if is_legacy_batchedtensor(gradient):
+    if private.is_legacy_batched(gradient):
         raise NotImplementedError(
             "the backward of a TableBatchedEmbedding takes one output gradient at a time; "
             "pass is_grads_batched=False or vectorize=False, and loop"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opspack.runtime import graphs
+from opspack.runtime import graphs, private
 from opspack.runtime.dispatch import type_of
 from opspack.tbe import marking, ops, ownership
 from opspack.tbe.kernels.records import Sorted
@@ -63,7 +63,7 @@ class Sum:
     def __init__(self, spec: str, device: torch.device, parts: Iterable[Part] = ()) -> None:
         self.spec, self.device, self.parts = spec, device, list(parts)
         if type_of(device) == "cuda" and self.parts and type(self.parts[0].output_grad) is Tensor:
-            self._stream = torch._C._cuda_getCurrentRawStream(device.index)
+            self._stream = private.raw_stream(device.index)
 
     @classmethod
     def exposing(cls, spec: str, dense: Tensor) -> "Sum":
@@ -94,7 +94,7 @@ class Sum:
         """Comes before any work on its tensors. Backward's stream made them, and could reuse them once freed."""
         if self._borrowed_in is not None:
             self._secure()
-        if self._stream is not None and self._stream != torch._C._cuda_getCurrentRawStream(self.device.index):
+        if self._stream is not None and self._stream != private.raw_stream(self.device.index):
             stream, self._stream = torch.cuda.current_stream(self.device), -1
             for tensor in self.tensors():
                 tensor.record_stream(stream)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx import Proxy
-from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+
+from opspack.runtime.private import is_fx_symbolic_tracing
 
 
 def call(module: nn.Module, method: str, *arguments: Any) -> Any:

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from opspack.runtime.eager import outside_dynamo
+from opspack.runtime import private
+from opspack.runtime.private import outside_dynamo, pytree
 from opspack.tbe import ops, ownership
 from opspack.tbe.contents import Contents
 from opspack.tbe.gradient import RowGradient
@@ -34,12 +34,12 @@ class Token(Tensor):
     code that nothing observes passes the plain tensor inside it.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.no_torch_function
     empty: Tensor
 
     @staticmethod
     def __new__(cls, inner: Tensor) -> "Token":
-        self = Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
+        self = private.make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
         self.empty = inner
         return self
 
@@ -65,8 +65,8 @@ class Token(Tensor):
         if op is torch.ops.opspack.tbe_table_grad.default:
             output_grad, indices, offsets, per_sample_weights, _, spec, dtype = args
             return row_gradient(output_grad, indices, offsets, per_sample_weights, spec, dtype, dtype)
-        args, kwargs = tree_map_only(Token, lambda token: token.empty, (args, kwargs or {}))
-        return tree_map_only(Tensor, Token, op(*args, **kwargs))
+        args, kwargs = pytree.tree_map_only(Token, lambda token: token.empty, (args, kwargs or {}))
+        return pytree.tree_map_only(Tensor, Token, op(*args, **kwargs))
 
 
 class TracedGradient(RowGradient):
@@ -99,10 +99,10 @@ class TracedGradient(RowGradient):
 
 
 def _are_real(tensors: list[Tensor]) -> bool:
-    return all(type(tensor) is Tensor and not torch._is_functional_tensor(tensor) for tensor in tensors)
+    return all(type(tensor) is Tensor and not private.is_functional(tensor) for tensor in tensors)
 
 
 @outside_dynamo
 def _wrap(total: Sum, half: bool, dtype: torch.dtype) -> RowGradient:
-    real = _are_real(total.tensors())
+    real = _are_real(total.tensors()[:2])  # An output gradient, and what was sorted from the lookups.
     return (RowGradient if real else TracedGradient)(Contents(total, half, traced=not real), dtype)

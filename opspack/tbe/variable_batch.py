@@ -13,6 +13,7 @@ from torch import Tensor
 
 from opspack.jagged.cumsum import checked_offsets
 from opspack.meta.jagged import check_ints
+from opspack.runtime import private
 from opspack.sparse.select import spread, upload
 from opspack.tbe.layout import Layout
 
@@ -20,12 +21,10 @@ BatchSizes = Sequence[Sequence[int]]
 _NAME = "batch_size_per_feature_per_rank"
 
 
+@private.called_while_tracing
 def _pooled_dims(spec: str) -> tuple[int, ...]:
     layout = Layout.of(spec)
     return layout.feature_dims if layout.pooled else ()
-
-
-_pooled_dims._dynamo_marked_constant = True  # type: ignore[attr-defined]  # Dynamo calls it, and traces no Layout.
 
 
 def _check(features: int, batch_sizes: BatchSizes) -> None:

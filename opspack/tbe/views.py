@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from opspack.runtime import private
 from opspack.tbe.layout import Table
 
 
@@ -59,7 +59,7 @@ class _Entries:
 class TableWeight(Tensor):
     """`tables.<name>.weight`. Operations on it give plain tensors."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.no_torch_function
     _table: str | None = None  # Without a name it refuses nothing.
     _parameter = False
 
@@ -67,14 +67,14 @@ class TableWeight(Tensor):
     def of(view: Tensor, name: str | None) -> Tensor:
         if torch.compiler.is_compiling() or type(view) is not Tensor:
             return view
-        weight = Tensor._make_subclass(TableWeight, view)
+        weight = private.make_subclass(TableWeight, view)
         weight._table = name
         return weight
 
     @property
     def _is_param(self) -> bool:
         """A compiled function's first call runs under a mode that rejects any subclass but an `nn.Parameter`."""
-        return self._parameter or is_in_torch_dispatch_mode(include_infra_modes=False)
+        return self._parameter or private.is_in_dispatch_mode(include_infra_modes=False)
 
     @_is_param.setter
     def _is_param(self, value: bool) -> None:

@@ -38,8 +38,6 @@ class _NoRealTensors(TorchFunctionMode):
 def _shadow(tape: Tape, value: Any) -> Any:
     """In the order in which `Arguments` of `runner.cpp` fills registers."""
     if isinstance(value, Tensor):
-        if not (value.is_cpu or value.is_cuda):
-            raise Refusal(f"a tensor on {value.device}")
         memory = Memory(tape, tape.input_tensors, tape.argument(value.data_ptr()), value.dtype, value.device)
         tape.input_tensors += 1
         pairs = [tuple(map(tape.argument, pair)) for pair in zip(value.shape, value.stride(), strict=True)]
@@ -74,23 +72,17 @@ class Planned(Generic[P, R]):
 
     def __call__(self, *args: P.args, **_: P.kwargs) -> R:
         result: R = runner.run(self.table, args)
-        if result is runner.DIRECT:
-            return self.directly(*args)
-        if result is runner.UNKNOWN:
-            result = self.directly(*args)  # First, since it raises the errors and compiles the kernels.
-            # The runner judges which arguments a plan can take, so the call that loads it records nothing.
-            if runner.is_loaded():
-                self._record(args)
-            else:
-                runner.load()
+        if type(result) is not runner.Miss:
+            return result
+        miss, result = result, self.directly(*args)  # First, since it raises the errors and compiles the kernels.
+        if miss is runner.UNKNOWN:
+            self._record(args)
+        elif miss is runner.UNUSUAL and not runner.is_loaded():
+            runner.load()
         return result
 
     def _record(self, args: tuple[Any, ...]) -> None:
-        tape = Tape()
-        try:
-            shadows = _shadow(tape, args)
-        except Refusal:
-            return
+        shadows = _shadow(tape := Tape(), args)
         try:
             current.tape = tape
             with _NoRealTensors():

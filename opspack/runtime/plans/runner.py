@@ -14,21 +14,27 @@ from opspack.runtime import cxx, driver, faults, private
 from opspack.runtime.plans.tape import Refusal
 from opspack.runtime.sources import CompilerMissingError, Source, constants
 
-UNKNOWN, DIRECT = object(), object()
-"""What a run returns if it has done nothing: no plan holds and one is wanted, or none is wanted."""
+
+class Miss:
+    """What a run returns if it has done nothing. `run` in `runner.cpp` has the reasons."""
+
+
+UNUSUAL, NEEDS_GRAD, UNKNOWN, DIRECT = Miss(), Miss(), Miss(), Miss()
+NO_PLANS = -1
+"""The table for a call that only asks for the reason."""
 
 _C = constants("runtime/runner.cpp")
 _library: Any = None
 _loading = threading.Lock()
 
 
-def _unloaded(table: int, arguments: tuple[Any, ...]) -> Any:
-    return DIRECT if _lacks_compiler else UNKNOWN
+def unavailable(table: int, arguments: tuple[Any, ...]) -> Miss:
+    return UNUSUAL
 
 
 _lacks_compiler = False
-run: Callable[[int, tuple[Any, ...]], Any] = _unloaded
-run_eagerly: Callable[[int, tuple[Any, ...]], Any] = _unloaded
+run: Callable[[int, tuple[Any, ...]], Any] = unavailable
+run_eagerly: Callable[[int, tuple[Any, ...]], Any] = unavailable
 """As `run`, but only if neither autograd nor anything else would see the call."""
 _add: Callable[[int, tuple[Any, ...], bytes], int]
 
@@ -36,7 +42,7 @@ _add: Callable[[int, tuple[Any, ...], bytes], int]
 @functools.cache
 def _torch() -> ctypes.CDLL:
     """A library through which the functions of all of torch's are found."""
-    return ctypes.CDLL(torch._C.__file__)
+    return ctypes.CDLL(private.LIBRARY)
 
 
 @functools.cache
@@ -53,7 +59,7 @@ def _import(library: Any, for_cuda: bool) -> None:
     for number in map(ctypes.c_size_t, itertools.count()):
         if (name := (library.opspack_import_name(number) or b"").decode()) == "":
             return
-        if (name.startswith("cu") or "cuda" in name) == for_cuda:
+        if (name.startswith("cu") or "cuda_stream" in name) == for_cuda:
             home = ctypes.pythonapi if name.startswith("Py") else _driver() if name.startswith("cu") else _torch()
             library.opspack_import(number, ctypes.c_void_p(_address(home, name)))
 
@@ -74,6 +80,8 @@ def _objects() -> tuple[Any, ...]:
         _C.kTrueObject: True,
         _C.kUnknown: UNKNOWN,
         _C.kDirect: DIRECT,
+        _C.kUnusual: UNUSUAL,
+        _C.kNeedsGrad: NEEDS_GRAD,
         _C.kTensorType: torch.Tensor,
         _C.kParameterType: torch.nn.Parameter,
         _C.kIntType: int,

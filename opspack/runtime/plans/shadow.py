@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opspack.runtime import private
 from opspack.runtime.integers import maximum
 from opspack.runtime.plans import runner
 from opspack.runtime.plans.tape import C, Refusal, Tape
@@ -59,7 +60,7 @@ class Shadow(Tensor):
     def of(
         memory: Memory, shape: Sequence[Any], strides: Sequence[Any] | None, contiguous: bool | None, offset: Any = 0
     ) -> "Shadow":
-        self = Tensor._make_subclass(Shadow, _NOTHING)
+        self = private.make_subclass(Shadow, _NOTHING)
         self.memory, self.shape, self._offset = memory, Shape(shape), offset
         self._strides, self._contiguous = strides, contiguous
         return self

@@ -15,9 +15,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from opspack.runtime import faults
+from opspack.runtime import faults, private
 from opspack.runtime.fields import Fields
 from opspack.tbe import locks
 from opspack.tbe.host import replacement
@@ -46,7 +45,7 @@ class _Plane(NamedTuple):
 
 
 def find(weight: Tensor) -> "RowCache | None":
-    if not _caches or type(weight) not in (Tensor, torch.nn.Parameter):
+    if not _caches.data or type(weight) not in (Tensor, torch.nn.Parameter):  # type: ignore[attr-defined]
         return None
     found = _caches.get(weight.data_ptr())
     # Since it was made, its storage may have moved, or been mapped to another device.
@@ -59,7 +58,7 @@ def _all() -> list["RowCache"]:
 
 
 def flush_all() -> None:
-    with _disable_current_modes(), torch._C.DisableTorchFunction():  # An exporter would trace the flush.
+    with private.hidden_from_modes():  # An exporter would trace the flush.
         for found in _all():
             found.flush()
 
@@ -232,7 +231,9 @@ class RowCache:
             del self._unfinished[0]
 
     def _current_version(self) -> int:
-        return sum(tensor._version for tensor in (*self._watched, *self._watched_states) if not tensor.is_inference())
+        return sum(
+            private.version(tensor) for tensor in (*self._watched, *self._watched_states) if not tensor.is_inference()
+        )
 
     def follow_outside_writes(self) -> None:
         """Leaves no row that a write to the weight or its state, as by a stock optimizer, has made stale."""

@@ -56,7 +56,7 @@ def measure(benchmark, device):
 
 @pytest.fixture
 def take_turns(device):
-    """`take_turns(group, case, calls)` times each contender's list of calls by the wall clock, for the closing tables."""
+    """`take_turns(group, case, calls)` adds the wall clock of each contender's list of calls to the closing tables."""
 
     def run(group, case, calls):
         for contender, wall_us in timing.take_turns(calls, device).items():

@@ -55,7 +55,7 @@ struct PyObject;
   X(PyObject*, PySequence_GetItem, PyObject*, ptrdiff_t)              \
   X(PyObject*, PyTuple_New, ptrdiff_t)                                \
   X(int, PyTuple_SetItem, PyObject*, ptrdiff_t, PyObject*)            \
-  X(PyObject*, PySequence_List, PyObject*)                            \
+  X(PyObject*, PySequence_Tuple, PyObject*)                           \
   X(PyObject*, PyDict_GetItem, PyObject*, PyObject*)                  \
   X(int, PyDict_SetItem, PyObject*, PyObject*, PyObject*)             \
   X(PyObject*, PyLong_FromLongLong, i64)                              \

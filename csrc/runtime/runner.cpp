@@ -17,7 +17,7 @@ constexpr int kMaxStatics = 65536;    // Distinct strings and dtypes among all s
 enum Object {
   kNoneObject, kTrueObject, kUnknown, kDirect, kUnusual, kNeedsGrad, kTensorType, kParameterType, kIntType, kBoolType, kFloatType, kStrType,
   kDtypeType, kListType, kTupleType, kSizeType, kImplName, kRequiresGradName, kIsNestedName, kIsNeg, kIsConj,
-  kWrapTensor, kReport, kObservers, kStatics, kObjects
+  kWrapTensors, kReport, kObservers, kStatics, kObjects
 };
 
 namespace {
@@ -179,15 +179,14 @@ std::shared_ptr<const Plans> find(i64 table, const Signature& signature, bool& h
 
 PyObject* results_of(const Plan& plan, Frame& frame) {
   if (plan.returns == kNothing) return shared(objects[kNoneObject]);
-  PyObject* tensors[kMaxTensors];
-  bool whole = true;
+  PyObject* handles[kMaxTensors];
   for (size_t i = 0; i < plan.results.size(); ++i) {
-    tensors[i] = whole ? call(kWrapTensor, {PyCapsule_New(frame.take(plan.results[i]), nullptr, nullptr)}) : nullptr;
-    whole = tensors[i] != nullptr;
+    handles[i] = PyCapsule_New(frame.take(plan.results[i]), nullptr, nullptr);
   }
-  if (plan.returns == kTensor) return tensors[0];
-  const Reference tuple(tuple_of(tensors, plan.results.size()));
-  return !tuple ? nullptr : plan.returns == kTuple ? shared(tuple) : PySequence_List(tuple);
+  const Reference list(call(kWrapTensors, {tuple_of(handles, plan.results.size())}));
+  if (!list) return nullptr;
+  if (plan.returns == kTensor) return PySequence_GetItem(list, 0);
+  return plan.returns == kTuple ? PySequence_Tuple(list) : shared(list);
 }
 
 // Has Python raise, or warn of, what the frame has met. False if it raised.

@@ -55,8 +55,8 @@ def hidden_from_modes() -> Iterator[None]:
 
 IMPLEMENTATION = "_cdata"
 """The attribute that has the address of a tensor's `TensorImpl`."""
-tensor_from_handle = torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr
-"""Takes over a capsule's handle of the stable C interface."""
+tensors_from_handles = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
+"""Takes over handles of the stable C interface, each in a capsule. The function for a single one leaks it."""
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 increment_version = torch._C._increment_version
 """Takes a sequence of tensors."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from opspack.runtime import private
 from opspack.runtime.private import outside_dynamo
+from opspack.runtime.tracing import refuse_batched_grads
 
 _PRIVATE = "_opspack_private"
 
@@ -64,9 +65,5 @@ def owned(gradient: Tensor) -> Tensor:
         and is_alone(gradient)
     ):
         return gradient
-    if private.is_legacy_batched(gradient):
-        raise NotImplementedError(
-            "the backward of a TableBatchedEmbedding takes one output gradient at a time; "
-            "pass is_grads_batched=False or vectorize=False, and loop"
-        )
+    refuse_batched_grads((gradient,))
     return gradient.detach().clone(memory_format=torch.contiguous_format)

@@ -66,7 +66,7 @@ def test_an_output_gradient_that_a_hook_of_the_node_keeps(device, register):
 def test_batched_output_gradients_are_refused():
     module = plain.build([(2, 1)])
     output = module(torch.tensor([1]), torch.tensor([0, 1]))
-    with pytest.raises(NotImplementedError, match="is_grads_batched=False"):
+    with pytest.raises(NotImplementedError, match="leave out is_grads_batched=True"):
         torch.autograd.grad(output, module.weight, torch.ones(3, 1, 1), is_grads_batched=True)
 
 

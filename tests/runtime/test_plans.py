@@ -214,9 +214,9 @@ def test_a_forked_child_runs_its_parents_plans():
 
 
 def test_a_plan_keeps_no_tensor_and_leaks_no_reference():
-    x = torch.ones(4, dtype=torch.int64)
+    launcher, x = planned(lambda x: (x.new_empty(1), x.new_empty(2))), torch.ones(4)
     for _ in range(3):
-        result = opspack.asynchronous_complete_cumsum(x)
+        _, result = launcher(x)
     assert (sys.getrefcount(x), sys.getrefcount(result), x._use_count(), result._use_count()) == (2, 2, 1, 1)
 
 

@@ -60,7 +60,7 @@ def test_a_handle_is_the_address_of_the_implementations_address():
 
 def test_a_tensor_takes_its_handle_over():
     tensor = torch.ones(2)
-    assert private.tensor_from_handle(torch._C._aoti.unsafe_alloc_void_ptr_from_tensor(tensor)) is tensor
+    assert private.tensors_from_handles((torch._C._aoti.unsafe_alloc_void_ptr_from_tensor(tensor),))[0] is tensor
     assert (tensor._use_count(), sys.getrefcount(tensor)) == (1, 2)
 
 

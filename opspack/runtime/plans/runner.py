@@ -75,7 +75,7 @@ def _report(failure: int, status: int, *record: int) -> None:
 
 
 def _objects() -> tuple[Any, ...]:
-    named = {
+    named: dict[int, Any] = {
         _C.kNoneObject: None,
         _C.kTrueObject: True,
         _C.kUnknown: UNKNOWN,
@@ -97,7 +97,7 @@ def _objects() -> tuple[Any, ...]:
         _C.kIsNestedName: "is_nested",
         _C.kIsNeg: torch.Tensor.is_neg,
         _C.kIsConj: torch.Tensor.is_conj,
-        _C.kWrapTensor: private.tensor_from_handle,
+        _C.kWrapTensors: private.tensors_from_handles,
         _C.kReport: _report,
         _C.kObservers: private.OBSERVERS,
         _C.kStatics: {},

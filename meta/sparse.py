@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opspack.meta.jagged import FLOATS, INTEGERS, check_ints, check_offsets, check_values, require
-from opspack.sparse.plan import Plan
+from opspack.sparse.routing import Routing
 
 MAX_RANKS = 2**20
 
@@ -44,7 +44,7 @@ def count_features(offsets: Tensor, features: int, like: Tensor) -> int:
     return bags // features
 
 
-def plan_permute(permute: Tensor, lengths: Tensor, rows: int, name: str) -> tuple[Tensor, Tensor, Tensor]:
+def scan_permuted(permute: Tensor, lengths: Tensor, rows: int, name: str) -> tuple[Tensor, Tensor, Tensor]:
     check_lengths(lengths, 2 if lengths.dim() > 1 else 1, lengths)
     selected = check_ints(name, permute, lengths)
     source = lengths.new_empty(lengths.shape[0] + 1, dtype=torch.int64)
@@ -149,18 +149,22 @@ def bucketize(
 
 
 def regroup(inputs: Sequence[Tensor], plan: str, transposed: bool) -> list[Tensor]:
-    parsed = Plan.of(plan, transposed)
-    if len(inputs) != len(parsed.input_widths) or not inputs:
+    routing = Routing.of(plan, transposed)
+    check_pooled(inputs, routing.input_widths)
+    return [inputs[0].new_empty((inputs[0].shape[0], width)) for width in routing.output_widths]
+
+
+def check_pooled(inputs: Sequence[Tensor], widths: Sequence[int]) -> None:
+    if len(inputs) != len(widths) or not inputs:
         raise ValueError(
-            f"pooled_embs has {len(inputs)} tensors, but the keys are for {len(parsed.input_widths)}; "
+            f"pooled_embs has {len(inputs)} tensors, but the keys are for {len(widths)}; "
             "give one for each list of keys, and at least one"
         )
-    for number, (tensor, width) in enumerate(zip(inputs, parsed.input_widths, strict=True)):
-        _check_pooled(f"pooled_embs[{number}]", tensor, width, inputs[0])
-    return [inputs[0].new_empty((inputs[0].shape[0], width)) for width in parsed.output_widths]
+    for number, (tensor, width) in enumerate(zip(inputs, widths, strict=True)):
+        _check_matrix(f"pooled_embs[{number}]", tensor, width, inputs[0])
 
 
-def _check_pooled(name: str, tensor: Tensor, width: int, first: Tensor) -> None:
+def _check_matrix(name: str, tensor: Tensor, width: int, first: Tensor) -> None:
     check_device(name, tensor, first)
     if tensor.dtype != first.dtype:
         raise TypeError(f"{name} has dtype {tensor.dtype} but pooled_embs[0] has {first.dtype}; convert one of them")

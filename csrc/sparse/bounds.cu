@@ -1,24 +1,10 @@
-// bounds_check_indices. Macros: INDEX and OFFSET (types).
+// See bounds.h. `find_bad_offsets` runs first and `check_ids` last. `repair_offsets` runs between them, if at all.
 //
-// `find_bad_offsets` runs first and `check_ids` last. With a fault slot they report and change nothing. Without one,
-// `repair_offsets` runs between them, and bad ids become 0.
+// Here `repairs` has two more entries: whether any offset is bad, and whether any of `first_bags` is. All start as 0.
 #include "common/cuda.cuh"
-#include "jagged/offsets.h"
+#include "sparse/bounds.h"
 
-struct Args {
-  INDEX* indices;
-  OFFSET* offsets;
-  Ints rows;
-  Ints first_bags;  // Of each feature, and their end, in units of `batch`.
-  i64 batch, features, bags, count;
-  u64* repairs;  // Their number, whether any offset is bad, and whether any of `first_bags` is. All start as 0.
-  Fault* fault;
-  i64 offsets_code, end_code, id_code;
-
-  INLINE i64 first_id(i64 feature) const { return offsets[first_bags[feature] * batch]; }
-};
-
-constexpr int kThreads = 256, kIdsPerThread = 8;  // The launcher's too.
+constexpr int kThreads = 256, kIdsPerThread = 8;
 
 CUDA_KERNEL(find_bad_offsets, Args, kThreads, 8) {
   const i64 i = i64(blockIdx.x) * kThreads + threadIdx.x;

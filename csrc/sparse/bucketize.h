@@ -1,13 +1,13 @@
-// Sends each id to a rank. The output lists ids by rank, then by bag, in their old order, so it is a stable partition
-// of the whole input by rank. The input is cut into tiles: one pass routes the ids and counts each tile's share of each
-// rank, a scan of the counts gives each share its place, and a second pass moves the ids there.
+// A stable counting sort of ids by rank (a multisplit). The output lists ids by rank, then by bag, in their old order.
+// The input is cut into tiles: one pass routes the ids and counts each tile's share of each rank, a scan of the counts
+// gives each share its place, and a second pass moves the ids there.
 //
 // Ids that lie past the last bag go to an extra rank, `world`, which leaves them where they were.
 #pragma once
 
 #include "jagged/offsets.h"
 
-// opspack/sparse/problems.py words them.
+// opspack/sparse/faults.py words them.
 enum BucketizeFault { kBadLength, kTooManyIds, kBadBlockSize, kBadBlockCount, kBadBatchSize, kBatchMismatch };
 
 #if ID_BYTES == 4

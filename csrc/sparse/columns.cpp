@@ -4,11 +4,6 @@
 #include "common/cpu.h"
 #include "sparse/columns.h"
 
-struct Range {
-  Source source;
-  i64 bytes;
-};
-
 using Args = Columns<Range>;
 
 CPU_KERNEL(gather_columns, Args) {
@@ -17,7 +12,7 @@ CPU_KERNEL(gather_columns, Args) {
     u8* out = a.out + task * grain * a.row_bytes;
     for (i64 row = task * grain; row < lesser((task + 1) * grain, a.rows); ++row) {
       for (const Range* range = a.pieces; range < a.pieces + a.count; out += range++->bytes) {
-        const auto [input, column] = range->source;
+        const i32 input = range->input, column = range->column;
         if (input < 0) {
           std::memset(out, 0, range->bytes);
         } else if (range->bytes > 0) {  // An input with no columns has no address.

@@ -1,4 +1,5 @@
-// Builds each row of a matrix from column ranges of the same row of other matrices. It copies bytes, of any dtype.
+// A table-driven column gather: builds each row of a matrix from column ranges of the same row of other matrices.
+// It copies bytes, of any dtype.
 #pragma once
 
 #include "common/base.h"
@@ -10,9 +11,15 @@ struct Input {
   i64 stride;  // In bytes.
 };
 
-// An input of -1 gives zeros. Columns count packs on CUDA, and bytes on the CPU.
+// The piece of the CUDA kernel, whose columns count packs. An input of -1 gives zeros.
 struct alignas(8) Source {
   i32 input, column;
+};
+
+// The piece of the CPU kernel, whose columns count bytes.
+struct Range {
+  i32 input, column;
+  i64 bytes;
 };
 
 template <class Piece>

@@ -1,5 +1,6 @@
-// The first step in permuting the keys of `lengths[keys, batch]`: sums each key's lengths, so that a key can be copied
-// as one segment, and writes the permuted lengths. A bad length counts as 0, and so does every length of a bad pick.
+// A row reduction and a row gather of `lengths[keys, batch]`, the first step in permuting keys: sums each key's
+// lengths, so that a key can be copied as one segment, and writes the permuted lengths.
+// A bad length counts as 0, and so does every length of a bad pick.
 #pragma once
 
 #include "jagged/offsets.h"

@@ -1,40 +1,14 @@
-// Two passes that each walk the segments of some offsets: summing integers, and listing the rows of a permutation.
-// `lanes` workers share a segment, and worker `lane` takes every `lanes`-th of its entries.
+// Shares segments out among the CPU's threads. A segment has one worker.
 #pragma once
 
-#include "jagged/offsets.h"
+#include "common/cpu.h"
 
-// The sum of segment s, whose offsets count runs of `scale` values.
-struct SumArgs {
-  VALUE* out;
-  const VALUE* values;
-  Offsets offsets;
-  i64 scale, lanes;
-  Fault* fault;
-};
-
-// out[target[s] + j] = source[picks[s]] + j, or -1 where that is no row of the source segment.
-struct ExpandArgs {
-  VALUE* out;
-  Ints picks;
-  Offsets source, target;
-  i64 lanes;
-  Fault* fault;
-  i64 bad_pick;
-
-  INLINE void expand(i64 segment, i64 lane, i64 lanes) const {
-    const i64 pick = picks[segment];
-    const bool found = pick >= 0 && pick < source.segments;
-    if (!found && lane == 0) report(fault, bad_pick, segment, pick);
-    const Span from = found ? source.span(pick) : Span{0, 0}, to = target.span(segment);
-    for (i64 j = lane; j < to.size(); j += lanes) out[to.begin + j] = j < from.size() ? from.begin + j : -1;
-  }
-
-  // Checks a share of the offsets, and fills a share of what lies before the first segment and after the last.
-  INLINE void finish(i64 first, i64 step) const {
-    source.check(fault, first, step);
-    target.check(fault, first, step);
-    for (i64 i = first; i < target[0]; i += step) out[i] = -1;
-    for (i64 i = target[target.segments] + first; i < target.limit; i += step) out[i] = -1;
-  }
-};
+// Calls `visit(own, segment)` for each segment. `own` is a copy of the arguments, which the stores cannot alias.
+template <class Args, class Visit>
+static void for_segments(const Args& a, i64 segments, i64 entries, int threads, Visit visit) {
+  const i64 tasks = lesser(segments, (segments + entries) / (1 << 16) + 1);
+  parallel_for(threads, tasks, [&](i64 task) {
+    const Args own = a;
+    for (i64 s = segments * task / tasks, end = segments * (task + 1) / tasks; s < end; ++s) visit(own, s);
+  });
+}

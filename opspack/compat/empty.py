@@ -12,7 +12,8 @@ from torch import Tensor
 from opspack.compat.options import features_of
 from opspack.meta.jagged import check_ints, check_offsets
 from opspack.runtime import faults
-from opspack.sparse.kernels.indices import Check, check_indices
+from opspack.runtime.operators import operator
+from opspack.sparse.kernels.indices import report_others
 from opspack.sparse.select import upload
 from opspack.tbe.variable_batch import BatchSizes
 
@@ -25,15 +26,11 @@ def _describe(warning: bool, code: int, at: int, value: int) -> Exception:
 _CODES = {bounds: faults.register(1, functools.partial(_describe, bounds == "warn")) for bounds in ("raise", "warn")}
 
 
-@torch.library.custom_op("opspack_compat::skip_ids", mutates_args=())
+@operator("opspack_compat::skip_ids", lambda indices, bad, bounds: indices.new_empty(indices.shape), pure=False)
 def _skip(indices: Tensor, bad: Tensor, bounds: str) -> Tensor:
     if bounds in _CODES:
-        check = Check(torch.where(bad, indices, -1), None, -1, 0, _CODES[bounds], bounds == "warn")
-        check_indices(indices.device, indices.new_empty(indices.shape, dtype=torch.int64), check)
+        report_others(torch.where(bad, indices, -1), -1, _CODES[bounds], bounds == "warn")
     return indices.masked_fill(bad, -1)
-
-
-_skip.register_fake(lambda indices, bad, bounds: indices.new_empty(indices.shape))
 
 
 class EmptyTables:

@@ -16,7 +16,8 @@ from opspack.jagged.kernels.offsets import ENDLESS
 from opspack.jagged.selection import copy_segments, plan_selection
 from opspack.meta.jagged import check_offsets, check_values, require
 from opspack.runtime import faults
-from opspack.sparse.kernels.indices import Check, check_indices
+from opspack.runtime.operators import operator
+from opspack.sparse.kernels.indices import report_others
 
 
 @functools.cache
@@ -24,15 +25,11 @@ def _code(name: str, cure: str) -> int:
     return faults.register(1, lambda code, at, value: ValueError(f"{name}[{at}] = {value} is wrong; {cure}."))
 
 
-@torch.library.custom_op("opspack_compat::expect_offsets", mutates_args=())
+@operator("opspack_compat::expect_offsets", lambda given, expected, *_: expected.new_empty(expected.shape), pure=False)
 def _expect(given: Tensor, expected: Tensor, name: str, cure: str) -> Tensor:
     """Reports where the offsets `given`, which are not negative, differ from `expected`, and returns the latter."""
-    check = Check(torch.where(given == expected, -1, given), None, -1, 0, _code(name, cure))
-    check_indices(given.device, given.new_empty(given.shape, dtype=torch.int64), check)
+    report_others(torch.where(given == expected, -1, given), -1, _code(name, cure), False)
     return expected.clone(memory_format=torch.contiguous_format)
-
-
-_expect.register_fake(lambda given, expected, name, cure: expected.new_empty(expected.shape))
 
 
 def _count_keys(name: str, entries: int, each: int, what: str) -> int:

@@ -113,7 +113,7 @@ _WAITING = (
     *("jagged_unique_indices", "keyed_jagged_index_select_dim1", "masked_select_jagged_1d", "permute_"),
     *("kt_regroup_arguments", "all_to_one_device", "merge_pooled_embeddings", "sum_reduce_to_one"),
 )
-"""How the names of the ops start that may wait for the GPU: to learn a size, to read a plan, or to copy.
+"""How the names of the ops start that may wait for the GPU: to learn a size, to read a routing, or to copy.
 
 The compiler judges the ops that they decompose into, so one that is given its size still joins a CUDA graph.
 """

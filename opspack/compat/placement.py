@@ -17,8 +17,8 @@ from opspack.meta.jagged import check_ints, check_offsets
 from opspack.optim.base import RowOptimizer
 from opspack.runtime.pages import prefer_huge
 from opspack.sparse.kernels.batches import feature_of_ids
-from opspack.sparse.plan import spell
 from opspack.sparse.regroup import regroup
+from opspack.sparse.routing import spell
 from opspack.tbe import ops
 from opspack.tbe.host import placement, row_cache
 from opspack.tbe.kernels.records import Lookups
@@ -161,7 +161,7 @@ class Placement:
     ) -> None:
         self.spec, self.parts, self._shapes, self._locations = spec, parts, shapes, locations
         self._row_states: Tensor | None = None
-        self._plan = ""
+        self._plan = ""  # A routing, under the name that pickles have.
         homes = {number: (at, place) for at, part in enumerate(parts) for place, number in enumerate(part.tables)}
         self._homes = [homes[number] for number in range(len(shapes))]
         layout, layouts = Layout.of(spec), [part.native._layout for part in parts]
@@ -214,7 +214,7 @@ class Placement:
         managed = _flag_ids(self._managed_features, indices, offsets)
         near = self.parts[0].lookup(indices.masked_fill(managed, -1), offsets, weights, limit)
         far = self.parts[1].lookup(torch.where(managed, indices, -1), offsets, weights, limit)
-        return regroup([near, far], self._plan)[0] if self._plan else torch.where(managed[:, None], far, near)
+        return regroup([near, far], self._plan, False)[0] if self._plan else torch.where(managed[:, None], far, near)
 
     def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
         if len(self.parts) > 1:

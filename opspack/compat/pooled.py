@@ -1,4 +1,4 @@
-"""FBGEMM's ways to reorder pooled embeddings, which keep their plan in tensors where opspack keeps it on the host."""
+"""FBGEMM's ways to reorder pooled embeddings. They keep a routing in tensors, where opspack keeps it on the host."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -13,25 +13,25 @@ from opspack.compat.errors import raises_either
 from opspack.compat.vectors import is_readable
 from opspack.jagged.arguments import last_offset
 from opspack.sparse.bounds import checked
-from opspack.sparse.plan import spell
-from opspack.sparse.regroup import locate_keys, permutation_plan, regroup
+from opspack.sparse.regroup import locate_keys, regroup, spell_permutation
+from opspack.sparse.routing import spell
 from opspack.sparse.select import spread
 
-_plans = WeakIdKeyDictionary()  # By tensor, so that a plan is read back from the device once.
+_routings = WeakIdKeyDictionary()  # By tensor, so that a routing is read back from the device once.
 
 
-def _plan(tensors: Sequence[Tensor], make: Callable[[], str]) -> str:
+def _routing(tensors: Sequence[Tensor], make: Callable[[], str]) -> str:
     if any(tensor.is_inference() for tensor in tensors):  # They have no version to show a change.
         return make()
     versions = [(id(tensor), tensor._version) for tensor in tensors]
-    known = _plans.get(tensors[0])
+    known = _routings.get(tensors[0])
     if known is None or known[0] != versions:
-        known = _plans[tensors[0]] = versions, make(), tensors[1:]  # While they are held, their ids stay theirs.
+        known = _routings[tensors[0]] = versions, make(), tensors[1:]  # While they are held, their ids stay theirs.
     return known[1]
 
 
 def _gather(inputs: Tensor, firsts: Tensor, widths: Tensor, total: int, name: str) -> Tensor:
-    """The same in ATen ops, for a plan that cannot be read."""
+    """The same in ATen ops, for a routing that cannot be read."""
     piece, within = spread(widths.long(), total)
     columns = checked(firsts[piece] + within, inputs.shape[1], f"the columns that {name} gives", "their number")
     return inputs.index_select(1, columns)
@@ -39,14 +39,14 @@ def _gather(inputs: Tensor, firsts: Tensor, widths: Tensor, total: int, name: st
 
 def permute_pooled_embs(pooled_embs: Tensor, offsets: Tensor, permute: Tensor, *inverses: Tensor) -> Tensor:
     if is_readable(permute):
-        plan = _plan([permute, offsets], lambda: permutation_plan(offsets.tolist(), permute.tolist()))
-        return regroup([pooled_embs], plan)[0]
+        routing = _routing([permute, offsets], lambda: spell_permutation(offsets.tolist(), permute.tolist()))
+        return regroup([pooled_embs], routing, False)[0]
     picks = checked(permute, offsets.shape[0] - 1, "permute_list", "the number of blocks")
     return _gather(pooled_embs, offsets[picks], offsets.diff()[picks], pooled_embs.shape[1], "offset_dim_list")
 
 
 def permute_duplicate_pooled_embs(pooled_embs: Tensor, offsets: Tensor, permute: Tensor, *inverses: Tensor) -> Tensor:
-    """The width of the result depends on the plan, so a traced graph waits for the device to learn it."""
+    """The width of the result depends on the routing, so a traced graph waits for the device to learn it."""
     if is_readable(permute):
         return permute_pooled_embs(pooled_embs, offsets, permute)
     picks = checked(permute, offsets.shape[0] - 1, "permute_list", "the number of blocks")
@@ -57,7 +57,7 @@ def permute_duplicate_pooled_embs(pooled_embs: Tensor, offsets: Tensor, permute:
 def kt_regroup_arguments(
     embs: Tensor, keys: list[list[str]], lengths: list[list[int]], groups: list[list[str]]
 ) -> tuple[Tensor, Tensor, Tensor, list[int]]:
-    """A row of the plan is: input, output, input column, output column, width, and a link.
+    """A row of the routing is: input, output, input column, output column, width, and a link.
 
     The links chain the uses of one key. The first has the row of the second. Each later one has minus the row of the
     next, or minus the number of rows if it is the last.
@@ -74,14 +74,14 @@ def kt_regroup_arguments(
             latest[key] = [source, output, column, at, width, -sum(map(len, groups)) if key in latest else 0]
             rows.append(latest[key])
     in_widths, out_widths = [sum(own) for own in lengths], [sum(piece[2] for piece in own) for own in located]
-    # Inference tensors have no version, so their plan would be read back from the device on every use.
+    # Inference tensors have no version, so their routing would be read back from the device on every use.
     with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
         permutes, in_shapes, out_shapes = (
             torch.tensor(numbers, dtype=torch.int32, device="cpu").to(embs.device, non_blocking=embs.is_cuda)
             for numbers in (rows, in_widths, out_widths)
         )
     if is_readable(permutes):
-        _plan([permutes, in_shapes], lambda: spell(in_widths, located))
+        _routing([permutes, in_shapes], lambda: spell(in_widths, located))
     return permutes, in_shapes, out_shapes, out_widths
 
 
@@ -95,7 +95,7 @@ def permute_multi_embedding(
         return spell(in_shapes.tolist(), outputs)
 
     if is_readable(permutes):
-        return regroup(pooled_embs, _plan([permutes, in_shapes], read))
+        return regroup(pooled_embs, _routing([permutes, in_shapes], read), False)
     firsts = (in_shapes.cumsum(0) - in_shapes)[permutes[:, 0]] + permutes[:, 2]
     joined = _gather(torch.cat(pooled_embs, 1), firsts, permutes[:, 4], sum(out_lengths), "permutes")
     return [part.contiguous() for part in joined.split(out_lengths, 1)]
@@ -106,10 +106,10 @@ class PermutePooledEmbeddings:
     """Output block i is block `permute[i]` of the columns, whose blocks are `embs_dims` wide."""
 
     def __init__(self, embs_dims: Sequence[int], permute: Sequence[int], device: Any = None) -> None:
-        self._plan = permutation_plan([*accumulate([0, *embs_dims])], permute)
+        self._plan = spell_permutation([*accumulate([0, *embs_dims])], permute)  # Pickles have this name.
 
     def __call__(self, pooled_embs: Tensor) -> Tensor:
-        return regroup([pooled_embs], self._plan)[0]
+        return regroup([pooled_embs], self._plan, False)[0]
 
 
 @raises_either

@@ -38,6 +38,7 @@ class Operator(Generic[P, R]):
     def __init__(
         self, name: str, body: Callable[P, R], fake: Callable[..., Any], mutates: Sequence[str], waits: bool, pure: bool
     ) -> None:
+        namespace, _, name = name.rpartition("::")
         self._name, self._mutated = name, [list(inspect.signature(body).parameters).index(own) for own in mutates]
         planned = Planned(body) if pure and not waits else None
         self._table = runner.NO_PLANS if planned is None else planned.table
@@ -51,7 +52,7 @@ class Operator(Generic[P, R]):
             return self._run(*args)
 
         self.definition = torch.library.custom_op(
-            f"opspack::{name}", run, mutates_args=mutates, schema=schema, tags=tags
+            f"{namespace or 'opspack'}::{name}", run, mutates_args=mutates, schema=schema, tags=tags
         )
         self.definition.register_fake(fake)
         self.definition.register_torch_dispatch(private.FunctionalTensorMode, self._in_graph)
@@ -63,7 +64,8 @@ class Operator(Generic[P, R]):
 
     def __call__(self, *args: P.args, **_: P.kwargs) -> R:
         if _is_dynamo_compiling():
-            refuse_tangents(*args)
+            if forward_ad._current_level >= 0:
+                refuse_tangents(*pytree.tree_leaves(args))
             return self.definition(*args)
         result: Any = None
         try:
@@ -177,6 +179,7 @@ def operator(
     """Defines `torch.ops.opspack.<name>`, with the schema of the function's annotations.
 
     Args:
+        name: it may start with another namespace and `::`.
         fake: its fake kernel, from `meta`.
         mutates: the arguments that it writes to. Such an op has no gradient; its public function refuses one.
         waits: whether it waits for the GPU. Then it is kept out of CUDA graphs, and has no plans.

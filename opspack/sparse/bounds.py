@@ -6,11 +6,13 @@ from torch import Tensor
 from opspack.jagged.arguments import packed
 from opspack.jagged.cumsum import checked_offsets
 from opspack.meta import sparse as meta
+from opspack.runtime.integers import pin
 from opspack.runtime.operators import operator
+from opspack.runtime.plans.tape import refuse
 from opspack.runtime.tracing import in_place
-from opspack.sparse import problems
+from opspack.sparse import faults
 from opspack.sparse.kernels.batches import Batch, check_batch
-from opspack.sparse.kernels.indices import Check, check_indices
+from opspack.sparse.kernels.indices import Check, check_indices, report_others
 
 _FATAL, _WARNING, _NONE = (0, 6), (1, 5), 3  # FBGEMM numbers each mode twice.
 
@@ -18,7 +20,7 @@ _FATAL, _WARNING, _NONE = (0, 6), (1, 5), 3  # FBGEMM numbers each mode twice.
 @operator("sparse_checked_indices", meta.checked_indices)
 def _checked(indices: Tensor, limits: Tensor | None, lowest: int, limit: int, name: str, bound: str) -> Tensor:
     out = meta.checked_indices(indices, limits, lowest, limit, name, bound)
-    check = Check(indices.contiguous(), packed(limits), lowest, limit, problems.index_code(name, bound))
+    check = Check(indices.contiguous(), packed(limits), lowest, limit, faults.index_code(name, bound))
     check_indices(out.device, out, check)
     return out
 
@@ -32,7 +34,7 @@ def checked(indices: Tensor, limit: int | Tensor, name: str, bound: str) -> Tens
     return _checked(indices, limits, 0, limit, name, bound)
 
 
-@torch.library.custom_op("opspack::sparse_bounds_check_", mutates_args=("indices", "offsets", "warning"))
+@operator("sparse_bounds_check_", meta.bounds_check, mutates=("indices", "offsets", "warning"))
 def _bounds_check(
     rows_per_table: Tensor,
     indices: Tensor,
@@ -41,6 +43,7 @@ def _bounds_check(
     warning: Tensor,
     batch_offsets: Tensor | None,
 ) -> None:
+    check_mode = pin(check_mode)
     meta.bounds_check(rows_per_table, indices, offsets, check_mode, warning, batch_offsets)
     if check_mode == _NONE:
         return
@@ -50,15 +53,18 @@ def _bounds_check(
     batch = Batch(rows_per_table.contiguous(), indices.contiguous(), offsets.contiguous(), batch_offsets)
     repairs = check_batch(indices.device, batch, check_mode not in _FATAL)
     for given, own in (indices, batch.indices), (offsets, batch.offsets):
-        if own is not given and check_mode not in _FATAL and (not repairs.is_cpu or repairs.item()):
+        if own is not given and check_mode not in _FATAL and _may_have_changed(repairs):
             given.copy_(own)
     if check_mode in _WARNING:
         warning.copy_(repairs)
-        # This warns of any number but 0, without waiting for the device.
-        check_indices(repairs.device, repairs.new_empty(1), Check(repairs, None, 0, 1, problems.REPAIR, warning=True))
+        report_others(repairs, 0, faults.REPAIR, True)
 
 
-_bounds_check.register_fake(meta.bounds_check)
+def _may_have_changed(repairs: Tensor) -> bool:
+    if not repairs.is_cpu:
+        return True
+    refuse("a strided batch on the CPU is written back only if it was repaired")
+    return bool(repairs)
 
 
 @in_place

@@ -78,7 +78,7 @@ def bucketize(
     per_feature = block_sizes, batch_size_per_feature, boundaries, total_num_blocks, keep_orig_idx_per_feature
     options = my_size, keep_orig_idx, bucketize_pos, with_places
     lengths, ids, moved, positions, places, ranks = _bucketize(
-        lengths.reshape(-1), indices, weights, *per_feature, *options
+        lengths if lengths.dim() == 1 else lengths.reshape(-1), indices, weights, *per_feature, *options
     )
     optional = None if weights is None else moved, positions if bucketize_pos else None, places if sequence else None
     return (lengths, ids, *optional), ranks

@@ -15,18 +15,31 @@ from opspack.jagged.kernels.rows import Operands, move, write_sources
 from opspack.jagged.kernels.segments import Task, run
 from opspack.meta import sparse as meta
 from opspack.runtime.operators import operator
+from opspack.runtime.plans.recorder import planned
+from opspack.runtime.plans.tape import refuse
 
 
 def _runs(starts: Tensor, offsets: Tensor, gathered: int, available: int) -> maps.Pick:
     """Each run is the one segment that has all available rows, less its first `start`."""
-    ends = torch.arange(2, device=starts.device) * available
+    ends = starts.new_zeros(2, dtype=torch.int64)
+    ends.narrow(0, 1, 1).fill_(available)
     runs, whole = Offsets.of(offsets, gathered), Offsets.of(ends, available)
-    return maps.Pick(runs, whole, torch.zeros_like(starts), starts, 1)
+    return maps.Pick(runs, whole, starts.new_zeros(starts.shape), starts, 1)
+
+
+@planned
+def _list_rows(places: Tensor, starts: Tensor, offsets: Tensor, available: int) -> None:
+    write_sources(places.device, places, _runs(starts, offsets, places.shape[0], available), -1)
+
+
+@planned
+def _sum_segments(out: Tensor, values: Tensor, offsets: Tensor) -> None:
+    run(out.device, out, Task("Sum", Offsets.of(offsets, values.shape[0]), values=values))
 
 
 def _sum_by_key(out: Tensor, values: Tensor, sorted_keys: Tensor) -> None:
     offsets = torch.searchsorted(sorted_keys, torch.arange(len(out) + 1, device=out.device, dtype=sorted_keys.dtype))
-    run(out.device, out, Task("Sum", Offsets.of(offsets, len(values)), values=values))
+    _sum_segments(out, values, offsets)
 
 
 def _sum_by_place(out: Tensor, values: Tensor, places: Tensor) -> None:
@@ -43,7 +56,7 @@ def _sum_by_place(out: Tensor, values: Tensor, places: Tensor) -> None:
     out.zero_()[places] = sums[ranks]
 
 
-@operator("sparse_gather", meta.gather, pure=False)
+@operator("sparse_gather", meta.gather)
 def gather(values: Tensor, starts: Tensor, offsets: Tensor | None, rows: int, transposed: bool) -> Tensor:
     """Segment i of the result's `rows` rows is the run of `values` from `starts[i]`, which the caller has checked.
 
@@ -51,13 +64,15 @@ def gather(values: Tensor, starts: Tensor, offsets: Tensor | None, rows: int, tr
     """
     out, starts, given = meta.gather(values, starts, offsets, rows, transposed), starts.contiguous(), values.shape[0]
     if transposed:
+        refuse("torch sorts the rows")
         places = starts.new_empty(given, dtype=torch.int32 if rows < 2**31 - 1 else torch.int64)
         if offsets is None:
             places.copy_(starts)
         else:
-            write_sources(places.device, places, _runs(starts, offsets, given, rows), -1)
+            _list_rows(places, starts, offsets, rows)
         _sum_by_place(out, values, places)
     elif offsets is None:
+        refuse("torch gathers single rows")
         torch.index_select(values.detach(), 0, starts, out=out)
     else:
         move(out.device, out, rows, _runs(starts, offsets, rows, given), Operands(values.contiguous()))

@@ -1,4 +1,4 @@
-"""Reorders the keys or the segments of jagged ids. Each op plans, then makes one segmented copy for each tensor."""
+"""Reorders the keys or the segments of jagged ids. Each op scans, then makes one segmented copy of each tensor."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from opspack.meta import jagged as jagged_meta
 from opspack.meta import sparse as meta
 from opspack.runtime.operators import operator
 from opspack.runtime.tracing import traceable
-from opspack.sparse import problems
+from opspack.sparse import faults
 from opspack.sparse.bounds import checked
 from opspack.sparse.kernels import indices as index_kernels
 from opspack.sparse.kernels import keys
@@ -22,13 +22,13 @@ from opspack.sparse.kernels.segments import expand_segments
 Permuted = tuple[Tensor, Tensor, Tensor | None]
 
 
-@operator("sparse_plan_permute", meta.plan_permute)
-def _plan(permute: Tensor, lengths: Tensor, rows: int, name: str) -> tuple[Tensor, Tensor, Tensor]:
+@operator("sparse_plan_permute", meta.scan_permuted)
+def _scan(permute: Tensor, lengths: Tensor, rows: int, name: str) -> tuple[Tensor, Tensor, Tensor]:
     """The offsets of the segments before and after, and the permuted lengths. A row of 2-D lengths is one segment."""
-    plan = meta.plan_permute(permute, lengths, rows, name)
-    code = problems.permute_code(name, lengths.dim() == 2)
-    keys.plan_permute(plan, lengths.contiguous(), rows, permute.contiguous(), code)
-    return plan
+    out = meta.scan_permuted(permute, lengths, rows, name)
+    code = faults.permute_code(name, lengths.dim() == 2)
+    keys.scan_permuted(out, lengths.contiguous(), rows, permute.contiguous(), code)
+    return out
 
 
 @operator("sparse_invert_permute", meta.invert_permute)
@@ -43,7 +43,7 @@ def _expand(permute: Tensor, input_offset: Tensor, output_offset: Tensor, output
     out = meta.expand_permute(permute, input_offset, output_offset, output_size)
     source = Offsets.of(input_offset, ENDLESS, "input_offset", "2**62")
     target = Offsets.of(output_offset, output_size, "output_offset", "output_size")
-    code = problems.index_code("permute", "len(input_offset) - 1")
+    code = faults.index_code("permute", "len(input_offset) - 1")
     expand_segments(out.device, out, permute.contiguous(), source, target, code)
     return out
 
@@ -57,7 +57,7 @@ def _copy(
 
 
 def _permute(permute: Tensor, lengths: Tensor, values: Tensor, weights: Tensor | None, total: int | None) -> Permuted:
-    source, target, permuted = _plan(permute, lengths, jagged_meta.check_values("values", values), "permute")
+    source, target, permuted = _scan(permute, lengths, jagged_meta.check_values("values", values), "permute")
     return permuted, *_copy(values, weights, source, target, permute, total, "permuted_lengths_sum")
 
 
@@ -147,7 +147,7 @@ def keyed_jagged_index_select_dim1(
     else:
         firsts = torch.arange(lengths.shape[0] // batch_size, device=values.device)[:, None]
         picks = torch.add(checked(indices, batch_size, "indices", "batch_size"), firsts, alpha=batch_size).view(-1)
-    _, target, selected = _plan(picks, lengths, available, "indices")
+    _, target, selected = _scan(picks, lengths, available, "indices")
     source = checked_offsets(offsets, available, "offsets", VALUES)
     values, weights = _copy(values, weights, source, target, picks, selected_lengths_sum, "selected_lengths_sum")
     return [values, selected] if weights is None else [values, selected, weights]

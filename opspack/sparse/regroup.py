@@ -1,63 +1,55 @@
 """Reorders and regroups the column blocks of pooled embeddings."""
 
+import functools
 from collections.abc import Sequence
+from operator import index
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opspack.meta import sparse as meta
-from opspack.runtime.eager import refuse_tangents, unobserved
-from opspack.runtime.tracing import refuse_batched_grads, traceable
+from opspack.runtime.integers import pin
+from opspack.runtime.operators import operator
+from opspack.runtime.plans.recorder import planned
+from opspack.runtime.plans.tape import refuse
+from opspack.runtime.tracing import traceable
 from opspack.sparse.kernels.columns import gather_columns, gathers
-from opspack.sparse.plan import spell
+from opspack.sparse.routing import Routing, spell
 
 
-def _run(inputs: list[Tensor], plan: str, transposed: bool) -> list[Tensor]:
-    outputs = meta.regroup(inputs, plan, transposed)
-    for out, (first, *others) in zip(outputs, gathers(plan, transposed), strict=True):
-        if out.numel():
-            gather_columns(out.device, out, inputs, first)
-            for gather in others:
-                layer = out.new_empty(out.shape)
-                gather_columns(out.device, layer, inputs, gather)
-                out += layer
+@planned
+def _layer(inputs: list[Tensor], spelled: str, transposed: bool, output: int, level: int) -> Tensor:
+    output, level = pin(output), pin(level)
+    out = inputs[0].new_empty((inputs[0].shape[0], Routing.of(spelled, transposed).output_widths[output]))
+    if out.numel():
+        gather_columns(out.device, out, inputs, gathers(spelled, transposed)[output][level])
+    return out
+
+
+@operator("sparse_regroup", meta.regroup)
+def regroup(inputs: list[Tensor], plan: str, transposed: bool) -> list[Tensor]:
+    """`plan`, as the schema calls it, is a routing that `spell` has made."""
+    routing = Routing.of(plan, transposed)
+    meta.check_pooled(inputs, routing.input_widths)
+    outputs = []
+    for output, layers in enumerate(routing.layers):
+        outputs.append(_layer(inputs, plan, transposed, output, 0))
+        for level in range(1, len(layers)):
+            refuse("torch adds the gradients of repeated columns, so each layer has a plan of its own")
+            outputs[-1] += _layer(inputs, plan, transposed, output, level)
     return outputs
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    _, ctx.plan, ctx.transposed = inputs
+    _, ctx.spelled, ctx.transposed = inputs
 
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[list[Tensor], None, None]:
-    return regroup(grads, ctx.plan, not ctx.transposed), None, None
+    return regroup(grads, ctx.spelled, not ctx.transposed), None, None
 
 
-_regroup = torch.library.custom_op("opspack::sparse_regroup", _run, mutates_args=())
-_regroup.register_fake(meta.regroup)
-_regroup.register_autograd(_backward, setup_context=_save)
-
-
-class _Regroup(torch.autograd.Function):
-    """The op for eager calls that nothing observes."""
-
-    @staticmethod
-    def forward(ctx: Any, plan: str, transposed: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.plan, ctx.transposed = plan, transposed
-        return tuple(_run(list(inputs), plan, transposed))
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_batched_grads(grads)
-        return None, None, *regroup(grads, ctx.plan, not ctx.transposed)
-
-
-def regroup(inputs: Sequence[Tensor], plan: str, transposed: bool = False) -> list[Tensor]:
-    """Runs a plan that `spell` has made."""
-    refuse_tangents(*inputs)
-    if unobserved(*inputs):
-        return list(_Regroup.apply(plan, transposed, *inputs))
-    return _regroup(list(inputs), plan, transposed)
+regroup.register_autograd(_backward, setup_context=_save)
 
 
 def locate_keys(
@@ -65,6 +57,7 @@ def locate_keys(
 ) -> list[list[tuple[int, int, int]]]:
     """For each key of each group: its tensor, its first column there, and its width."""
     if [len(own) for own in keys] != [len(own) for own in lengths]:
+        keys, lengths = [list(own) for own in keys], [list(own) for own in lengths]
         raise ValueError(f"keys is {keys} but lengths is {lengths}; give a length for each key")
     homes = {}
     for number, (own_keys, widths) in enumerate(zip(keys, lengths, strict=True)):
@@ -79,6 +72,26 @@ def locate_keys(
     return [[homes[key] for key in group] for group in groups]
 
 
+def _spell_groups(
+    keys: Sequence[Sequence[str]], lengths: Sequence[Sequence[int]], groups: Sequence[Sequence[str]]
+) -> str:
+    return spell([sum(widths) for widths in lengths], locate_keys(keys, lengths, groups))
+
+
+def spell_permutation(offsets: Sequence[int], permute: Sequence[int]) -> str:
+    blocks = len(offsets) - 1
+    if blocks < 0 or offsets[0] != 0 or any([offsets[i] > offsets[i + 1] for i in range(blocks)]):
+        raise ValueError(f"offset_dim_list is {list(offsets)}; pass the running sum of the blocks' widths, from 0")
+    for place, pick in enumerate(permute):
+        if not 0 <= pick < blocks:
+            raise IndexError(f"permute_list[{place}] = {pick} names no block; it must be from 0 to {blocks - 1}")
+    return spell([offsets[-1]], [[(0, offsets[pick], offsets[pick + 1] - offsets[pick]) for pick in permute]])
+
+
+# Spelling takes longer than a small call does. Dynamo makes a constant of the result, and warns of a cache.
+_known_groups, _known_permutation = functools.cache(_spell_groups), functools.cache(spell_permutation)
+
+
 @traceable
 def regroup_keyed_tensor(
     pooled_embs: Sequence[Tensor],
@@ -90,17 +103,12 @@ def regroup_keyed_tensor(
 
     `pooled_embs[i]` has `lengths[i][k]` columns for each key `keys[i][k]`, in order.
     """
-    return regroup(pooled_embs, spell([sum(widths) for widths in lengths], locate_keys(keys, lengths, groups)))
-
-
-def permutation_plan(offsets: Sequence[int], permute: Sequence[int]) -> str:
-    blocks = len(offsets) - 1
-    if blocks < 0 or offsets[0] != 0 or any([offsets[i] > offsets[i + 1] for i in range(blocks)]):
-        raise ValueError(f"offset_dim_list is {list(offsets)}; pass the running sum of the blocks' widths, from 0")
-    for place, pick in enumerate(permute):
-        if not 0 <= pick < blocks:
-            raise IndexError(f"permute_list[{place}] = {pick} names no block; it must be from 0 to {blocks - 1}")
-    return spell([offsets[-1]], [[(0, offsets[pick], offsets[pick + 1] - offsets[pick]) for pick in permute]])
+    if torch.compiler.is_dynamo_compiling():
+        spelled = _spell_groups(keys, lengths, groups)
+    else:
+        widths = tuple([tuple(map(index, own)) for own in lengths])
+        spelled = _known_groups(tuple(map(tuple, keys)), widths, tuple(map(tuple, groups)))
+    return regroup(list(pooled_embs), spelled, False)
 
 
 @traceable
@@ -111,5 +119,10 @@ def permute_pooled_embs(
 
     `offset_dim_list` has the first column of each block, then the width. Reading a GPU tensor waits for the device.
     """
-    offsets, permute = [ints.tolist() if isinstance(ints, Tensor) else ints for ints in (offset_dim_list, permute_list)]
-    return regroup([pooled_embs], permutation_plan(offsets, permute))[0]
+    offsets = offset_dim_list.tolist() if isinstance(offset_dim_list, Tensor) else offset_dim_list
+    permute = permute_list.tolist() if isinstance(permute_list, Tensor) else permute_list
+    if torch.compiler.is_dynamo_compiling():
+        spelled = spell_permutation(offsets, permute)
+    else:
+        spelled = _known_permutation(tuple(map(index, offsets)), tuple(map(index, permute)))
+    return regroup([pooled_embs], spelled, False)[0]

@@ -19,7 +19,7 @@ fbgemm, t = torch.ops.fbgemm, torch.tensor
 
 JOINED = t([0, 1, 3, 3, 5, 6, 6]), t([0, 1, 1, 3, 5, 6, 6]), t([0, 1, 3])
 STORED = torch.zeros(16, dtype=torch.uint8), torch.zeros(0, dtype=torch.uint8), t([3]).int(), t([0]), t([2]).byte()
-PLAN = t([[1, 0, 0, 0, 4, 0], [0, 0, 0, 4, 3, 0]]).int(), t([3, 4]).int(), t([7]).int(), [7]
+ROUTING = t([[1, 0, 0, 0, 4, 0], [0, 0, 0, 4, 3, 0]]).int(), t([3, 4]).int(), t([7]).int(), [7]
 ARGUMENTS = {
     **recording.OP_ARGUMENTS,
     **{f"permute_duplicate_pooled_embs{form}_split": recording.REPEATED for form in ("", "_auto_grad")},
@@ -29,7 +29,7 @@ ARGUMENTS = {
     "jagged_unique_indices": (t([0, 5, 10]), t([0, 1, 2]), OFFSETS, IDS),
     "bounds_check_indices": (t([3, 9]), IDS, OFFSETS, 2, t([0]), wave(6)),
     "emb_inplace_update": (*STORED, t([0, 4]).int(), CODES[0], t([0]).int(), t([1]), t([0, 8])),
-    "permute_multi_embedding": (POOLED, *PLAN),
+    "permute_multi_embedding": (POOLED, *ROUTING),
     "regroup_keyed_tensor": (POOLED, *KEYED),
     "all_to_one_device": (POOLED, recording.CPU),
     "is_uvm_tensor": (VALUES,),

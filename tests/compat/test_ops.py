@@ -38,11 +38,11 @@ def test_permute_multi_embedding(device, wrap):
 
 
 @each_mode
-def test_a_changed_plan_is_read_again(device, wrap):
-    pooled, *plan = on(device, [tensor.clone() for tensor in recording.BLOCKS])
+def test_a_changed_routing_is_read_again(device, wrap):
+    pooled, *routing = on(device, [tensor.clone() for tensor in recording.BLOCKS])
     for order in [2, 0, 1], [1, 0, 2]:
-        plan[1].copy_(t(order))
-        actual = wrap(fbgemm.permute_pooled_embs_auto_grad)(pooled, *plan)
+        routing[1].copy_(t(order))
+        actual = wrap(fbgemm.permute_pooled_embs_auto_grad)(pooled, *routing)
         torch.testing.assert_close(actual, plain.permute_pooled_embs(pooled, [0, 1, 4, 6], order))
 
 
@@ -118,13 +118,13 @@ def test_arguments_that_only_fbgemms_ops_take(device):
     assert (lengths.tolist(), values.tolist()) == ([2, 1, 0], [1, 2, 0])
 
 
-def test_serving_reads_no_plan_back(device, monkeypatch):
+def test_serving_reads_no_routing_back(device, monkeypatch):
     with torch.inference_mode():
         pooled = [tensor.detach().to(device) for tensor in POOLED]
-        plan = fbgemm.kt_regroup_arguments(pooled[0], *KEYED)
+        routing = fbgemm.kt_regroup_arguments(pooled[0], *KEYED)
         with monkeypatch.context() as patch:
             patch.setattr(torch.Tensor, "tolist", None)
-            actual = fbgemm.permute_multi_embedding(pooled, *plan)
+            actual = fbgemm.permute_multi_embedding(pooled, *routing)
     torch.testing.assert_close(actual, plain.regroup_keyed_tensor(pooled, *KEYED))
 
 

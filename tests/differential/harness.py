@@ -166,7 +166,11 @@ def _bits(result):
     if not torch.is_tensor(result):
         return result
     dense = result.detach().to_dense().cpu()
-    return result.shape, result.dtype, dense.flatten().clone().view(torch.uint8).numpy().tobytes()
+    return (
+        result.shape,
+        result.dtype,
+        dense.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes(),
+    )
 
 
 def _assert_same_bits(planned, direct):

@@ -89,8 +89,10 @@ def test_no_wait_for_the_device(name):
 def test_cuda_kernels_compile(architecture, integer, bytes):
     for path, defines, names in [
         ("keys.cu", {"LENGTH": integer}, [b"measure_keys"]),
-        ("indices.cu", {"INDEX": integer}, [b"check_indices", b"invert"]),
-        ("segments.cu", {"VALUE": integer}, [b"sum_segments", b"expand_segments"]),
+        ("check.cu", {}, [b"check_indices"]),
+        ("invert.cu", {"INDEX": integer}, [b"invert"]),
+        ("sums.cu", {"VALUE": integer}, [b"sum_segments"]),
+        ("expand.cu", {"VALUE": integer}, [b"expand_segments"]),
         ("bounds.cu", {"INDEX": integer, "OFFSET": integer}, [b"find_bad_offsets", b"repair_offsets", b"check_ids"]),
         ("columns.cu", {"PACK": 2 * bytes}, [b"gather_columns"]),
         ("bucketize.cu", {"ID_BYTES": bytes, "LENGTH": integer, "WORD": "u32"}, [b"route_ids", b"move_ids"]),

@@ -1,4 +1,4 @@
-"""Checks or repairs a batch of ids. See `csrc/sparse/bounds.cu` and `bounds.cpp`."""
+"""Checks or repairs a batch of ids. See `csrc/sparse/bounds.h`."""
 
 from typing import NamedTuple
 
@@ -7,13 +7,17 @@ from torch import Tensor
 
 from opspack.jagged.faults import offsets_code, report_first
 from opspack.jagged.kernels.offsets import ENDLESS, Offsets, ints_fields
-from opspack.runtime import cpu, cuda, faults
+from opspack.runtime import cpu, cuda
 from opspack.runtime.dispatch import Backends
-from opspack.sparse import problems
+from opspack.runtime.faults import slot
+from opspack.runtime.fields import Fields
+from opspack.runtime.integers import ceil_div
+from opspack.runtime.sources import constants
+from opspack.sparse import faults
 
-_THREADS, _IDS_PER_THREAD = 256, 8
+_C = constants("sparse/bounds.cu")
 _OFFSETS_CODE = offsets_code("offsets", "len(indices)")
-_ID_CODE = problems.index_code("indices", "its feature's entry of rows_per_table")
+_ID_CODE = faults.index_code("indices", "its feature's entry of rows_per_table")
 
 
 class Batch(NamedTuple):
@@ -38,39 +42,46 @@ def feature_of_ids(offsets: Tensor, first_bags: Tensor, count: int) -> Tensor:
     return torch.searchsorted(offsets.index_select(0, first_bags), places, right=True) - 1
 
 
-def _check_cuda(batch: Batch, repair: bool) -> Tensor:
+def _fields(batch: Batch, repair: bool, repairs: Tensor) -> Fields:
     rows, indices, offsets, first_bags = batch
-    device, features, bags, count = indices.device, rows.shape[0], offsets.shape[0] - 1, indices.shape[0]
+    features, bags = rows.shape[0], offsets.shape[0] - 1
+    return {
+        "indices": indices,
+        "offsets": offsets,
+        "rows": ints_fields(rows),
+        "first_bags": ints_fields(first_bags),
+        "batch": bags // features if first_bags is None else 1,
+        "features": features,
+        "bags": bags,
+        "count": indices.shape[0],
+        "repairs": repairs,
+        "fault": None if repair else slot(indices.device),
+        "offsets_code": _OFFSETS_CODE,
+        "end_code": faults.SHORT_OFFSETS,
+        "id_code": _ID_CODE,
+    }
+
+
+def _check_cuda(batch: Batch, repair: bool) -> Tensor:
+    _, indices, offsets, _ = batch
+    repairs = indices.new_zeros(3, dtype=torch.int64)
+    fields = _fields(batch, repair, repairs)
     find, mend, check = (
-        cuda.kernel(device, "sparse/bounds.cu", name, INDEX=indices.dtype, OFFSET=offsets.dtype)
+        cuda.kernel(indices.device, "sparse/bounds.cu", name, fields, INDEX=indices.dtype, OFFSET=offsets.dtype)
         for name in ("find_bad_offsets", "repair_offsets", "check_ids")
     )
-    repairs = indices.new_zeros(3, dtype=torch.int64)
-    fields = (
-        *(indices.data_ptr(), offsets.data_ptr(), *ints_fields(rows), *ints_fields(first_bags)),
-        *(bags // features if first_bags is None else 1, features, bags, count, repairs.data_ptr()),
-        *(0 if repair else faults.slot(device), _OFFSETS_CODE, problems.SHORT_OFFSETS, _ID_CODE),
-    )
-    find(bags // _THREADS + 1, _THREADS, *fields)
+    find(ceil_div(offsets.shape[0], _C.kThreads), _C.kThreads)
     if repair:
-        mend(1, _THREADS, *fields)
-    check(-(-count // (_THREADS * _IDS_PER_THREAD)), _THREADS, *fields)
-    return repairs[:1]
+        mend(1, _C.kThreads)
+    check(ceil_div(indices.shape[0], _C.kThreads * _C.kIdsPerThread), _C.kThreads)
+    return repairs.narrow(0, 0, 1)
 
 
 def _check_cpu(batch: Batch, repair: bool) -> Tensor:
-    """The kernel only recognises a sound batch, as nearly all are."""
-    rows, indices, offsets, _ = batch
-    first_bags, count = batch.edges().long(), indices.shape[0]
-    ends = [int(first_bags[0]), int(first_bags[-1]), int(offsets[0]), int(offsets[-1])]
-    if ends == [0, offsets.shape[0] - 1, 0, count]:
-        sound = rows.new_empty(rows.shape[0], dtype=torch.bool)
-        tensors = sound, indices, offsets, rows.long(), first_bags
-        kernel = cpu.kernel("sparse/bounds.cpp", "find_sound", INDEX=indices.dtype, OFFSET=offsets.dtype)
-        kernel(*(tensor.data_ptr() for tensor in tensors), rows.shape[0], count)
-        if all(sound.tolist()):
-            return indices.new_zeros(1, dtype=torch.int64)
-    return _check_reference(batch, repair)
+    repairs = batch.indices.new_empty(1, dtype=torch.int64)
+    fields = _fields(batch, repair, repairs)
+    cpu.kernel("sparse/bounds.cpp", "check_batch", fields, INDEX=batch.indices.dtype, OFFSET=batch.offsets.dtype)()
+    return repairs
 
 
 def _check_reference(batch: Batch, repair: bool) -> Tensor:
@@ -87,7 +98,7 @@ def _check_reference(batch: Batch, repair: bool) -> Tensor:
         offsets.copy_(repaired)
     else:
         last = Offsets(offsets, len(offsets) - 1, count, _OFFSETS_CODE).checked()[-1:]
-        report_first(problems.SHORT_OFFSETS, last != count, last)
+        report_first(faults.SHORT_OFFSETS, last != count, last)
         report_first(_ID_CODE, bad, indices)
     return repairs
 

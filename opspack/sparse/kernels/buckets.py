@@ -9,13 +9,15 @@ from torch import Tensor
 from opspack.jagged.faults import report_first
 from opspack.jagged.kernels import scan
 from opspack.jagged.kernels.offsets import ints_fields
-from opspack.runtime import cpu, cuda, faults
-from opspack.runtime.dispatch import Backends, address
-from opspack.runtime.sources import Define
-from opspack.sparse import problems
+from opspack.runtime import cpu, cuda
+from opspack.runtime.dispatch import Backends
+from opspack.runtime.faults import slot
+from opspack.runtime.fields import Fields
+from opspack.runtime.integers import ceil_div, maximum, minimum, threads
+from opspack.runtime.sources import Define, constants
+from opspack.sparse import faults
 
-_THREADS = 128
-_WARPS = _THREADS // 32
+_C = constants("sparse/bucketize.cu")
 _WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "u64"}
 
 
@@ -59,44 +61,63 @@ def _defines(r: Request) -> dict[str, Define]:
     return {"ID_BYTES": r.ids.element_size(), "LENGTH": r.lengths.dtype, "WORD": _WORDS[_word_bytes(r)]}
 
 
-def _arguments(
-    out: Result, r: Request, tile: int, tiles: int, shares: tuple[Tensor | None, ...]
-) -> tuple[list[Tensor | None], list[int]]:
-    """Tensors to keep until the kernels are queued, and their fields."""
+def _fields(out: Result, r: Request, tile: int, tiles: int, counts: Tensor | None, places: Tensor | None) -> Fields:
+    """It also makes the workspaces that both devices need, and the offsets."""
     count, bags, features = r.ids.shape[0], r.lengths.shape[0], r.block_sizes.shape[0]
-    positions = r.ids.new_empty(count) if out.positions.shape[0] else None
-    tensors = [
-        *(out.lengths.zero_(), out.ids, out.weights, out.positions, out.places if out.places.shape[0] else None),
-        *(out.ranks, r.ids.new_empty(count), positions, *shares, r.lengths, _offsets(r.lengths), r.ids, r.weights),
-        *(None if r.batch_sizes is None else _offsets(r.batch_sizes), r.keeps_ids),
-    ]
-    words = out.weights.nbytes // count // _word_bytes(r) if count else 0
-    return tensors, [
-        *map(address, tensors),
-        *(*ints_fields(r.block_sizes), *ints_fields(r.block_counts), *ints_fields(r.boundaries)),
-        *(r.keeps_all_ids, count, bags, features, bags // features, r.world, words, tile, tiles),
-        *(faults.slot(r.ids.device), problems.BUCKETIZE),
-    ]
+    return {
+        "new_lengths": out.lengths.zero_(),
+        "new_ids": out.ids,
+        "new_weights": out.weights,
+        "new_positions": out.positions,
+        "places": out.places if out.places.shape[0] else None,
+        "ranks": out.ranks,
+        "routed": r.ids.new_empty(count),
+        "positions": r.ids.new_empty(count) if out.positions.shape[0] else None,
+        "counts": counts,
+        "places_of_shares": places,
+        "lengths": r.lengths,
+        "offsets": _offsets(r.lengths),
+        "ids": r.ids,
+        "weights": r.weights,
+        "batch_offsets": None if r.batch_sizes is None else _offsets(r.batch_sizes),
+        "keeps_ids": r.keeps_ids,
+        "block_sizes": ints_fields(r.block_sizes),
+        "block_counts": ints_fields(r.block_counts),
+        "boundaries": ints_fields(r.boundaries),
+        "keeps_all_ids": r.keeps_all_ids,
+        "count": count,
+        "bags": bags,
+        "features": features,
+        "batch": bags // features,
+        "world": r.world,
+        "weight_words": out.weights.nbytes // maximum(count, 1) // _word_bytes(r),
+        "tile": tile,
+        "tiles": tiles,
+        "fault": slot(r.ids.device),
+        "code": faults.BUCKETIZE,
+    }
 
 
 def _bucketize_cuda(out: Result, r: Request) -> None:
     device, defines = r.ids.device, _defines(r)
-    route, move = (cuda.kernel(device, "sparse/bucketize.cu", name, **defines) for name in ("route_ids", "move_ids"))
     tile = 256 * (r.world // 64 + 1)  # So there are at most a quarter as many shares as ids.
-    tiles = -(-r.ids.shape[0] // tile)
+    tiles = ceil_div(r.ids.shape[0], tile)
     counts, places = (r.ids.new_empty((r.world + 1) * tiles, dtype=torch.int64) for _ in range(2))
-    _kept, fields = _arguments(out, r, tile, tiles, (counts, places))
-    blocks = -(-tiles // _WARPS)
-    route(max(blocks, min(r.lengths.shape[0] // (8 * _THREADS) + 1, 1024)), _THREADS, *fields)  # The rest only check.
+    fields = _fields(out, r, tile, tiles, counts, places)
+    route, move = (
+        cuda.kernel(device, "sparse/bucketize.cu", name, fields, **defines) for name in ("route_ids", "move_ids")
+    )
+    blocks, checkers = ceil_div(tiles, _C.kThreads // _C.kWarp), r.lengths.shape[0] // (8 * _C.kThreads) + 1
+    route(maximum(blocks, minimum(checkers, 1024)), _C.kThreads)
     scan.cumsum(device, places, counts, "exclusive")
-    move(blocks, _THREADS, *fields)
+    move(blocks, _C.kThreads)
 
 
 def _bucketize_cpu(out: Result, r: Request) -> None:
-    kernel, count = cpu.kernel("sparse/bucketize.cpp", "bucketize", **_defines(r)), r.ids.shape[0]
-    tiles = min(4 * torch.get_num_threads(), count // (1 << 14) + 1)
-    _kept, fields = _arguments(out, r, -(-count // tiles), tiles, (None, None))
-    kernel(*fields)
+    count = r.ids.shape[0]
+    tiles = minimum(4 * threads(), count // (1 << 14) + 1)
+    fields = _fields(out, r, ceil_div(count, tiles), tiles, None, None)
+    cpu.kernel("sparse/bucketize.cpp", "bucketize", fields, **_defines(r))()
 
 
 def _divide(ids: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,19 +129,17 @@ def _divide(ids: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _check_reference(r: Request) -> None:
-    code, total = problems.BUCKETIZE, r.lengths.long().clamp(max=len(r.ids) + 1).sum()  # No sum wraps round.
-    report_first(code + problems.BAD_LENGTH, r.lengths < 0, r.lengths)
-    report_first(code + problems.TOO_MANY_IDS, total > len(r.ids), total, len(r.ids))
-    report_first(code + problems.BAD_BLOCK_SIZE, r.block_sizes < 0, r.block_sizes)
+    code, total = faults.BUCKETIZE, r.lengths.long().clamp(max=len(r.ids) + 1).sum()  # No sum wraps round.
+    report_first(code + faults.BAD_LENGTH, r.lengths < 0, r.lengths)
+    report_first(code + faults.TOO_MANY_IDS, total > len(r.ids), total, len(r.ids))
+    report_first(code + faults.BAD_BLOCK_SIZE, r.block_sizes < 0, r.block_sizes)
     if r.block_counts is not None:
         blocks = r.block_counts.long()
-        report_first(
-            code + problems.BAD_BLOCK_COUNT, (blocks < 1) | (blocks >= 2**31) | (blocks % r.world != 0), blocks
-        )
+        report_first(code + faults.BAD_BLOCK_COUNT, (blocks < 1) | (blocks >= 2**31) | (blocks % r.world != 0), blocks)
     if r.batch_sizes is not None:
         bags = r.batch_sizes.long().clamp(max=len(r.lengths) + 1).sum()
-        report_first(code + problems.BAD_BATCH_SIZE, r.batch_sizes < 0, r.batch_sizes)
-        report_first(code + problems.BATCH_MISMATCH, bags != len(r.lengths), bags, len(r.lengths))
+        report_first(code + faults.BAD_BATCH_SIZE, r.batch_sizes < 0, r.batch_sizes)
+        report_first(code + faults.BATCH_MISMATCH, bags != len(r.lengths), bags, len(r.lengths))
 
 
 def _route_reference(r: Request, ids: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,20 +2,22 @@
 
 import functools
 import math
-import struct
-from array import array
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from opspack.runtime import cpu, cuda, driver
+from opspack.runtime import cpu, cuda, descriptors
 from opspack.runtime.dispatch import Backends
-from opspack.sparse.plan import Layer, Piece, Plan
+from opspack.runtime.fields import Fields
+from opspack.runtime.integers import ceil_div, gcd, pin
+from opspack.runtime.plans.tape import refuse
+from opspack.runtime.sources import constants
+from opspack.sparse.routing import Layer, Piece, Routing
 
-_MAX_INPUTS = 16
-_THREADS = 256
-_TILE_PACKS = 1024
+_C = constants("sparse/columns.cu")
+_SOURCE = descriptors.Record("sparse/columns.h", "Source", input="i", column="i")
+_RANGE = descriptors.Record("sparse/columns.h", "Range", input="i", column="i", bytes="q")
 
 
 class Gather:
@@ -23,7 +25,7 @@ class Gather:
 
     def __init__(self, layer: Layer, widths: tuple[int, ...]) -> None:
         self.inputs = sorted({piece.input for piece in layer} - {-1})
-        self.joins = len(self.inputs) > _MAX_INPUTS  # Then the inputs are concatenated first.
+        self.joins = len(self.inputs) > _C.kMaxInputs  # Then the inputs are concatenated first.
         starts = accumulate((widths[number] for number in self.inputs), initial=0)
         homes = {
             n: (0, start) if self.joins else (i, 0)
@@ -36,46 +38,52 @@ class Gather:
 
     def operands(self, tensors: list[Tensor]) -> list[Tensor]:
         own = [tensors[number] for number in self.inputs]
-        return [torch.cat(own, 1)] if self.joins else [t if t.stride(1) == 1 else t.contiguous() for t in own]
+        if self.joins:
+            refuse("torch joins more inputs than a kernel takes")
+            return [torch.cat(own, 1)]
+        return [t if t.stride(1) == 1 else t.contiguous() for t in own]
 
     def _packs(self, device: torch.device, itemsize: int, pack: int) -> int:
         """The address of a `Source` for each pack of a row."""
-        sources = array("i")
+        sources = bytearray()
         for number, column, width in self.pieces:
             for at in range(column * itemsize // pack, (column + width) * itemsize // pack):
-                sources.extend((number, at))
-        return driver.constant(device, sources.tobytes())
+                sources += _SOURCE.pack(input=number, column=at)
+        return descriptors.address(device, bytes(sources))
 
-    def _ranges(self, itemsize: int) -> array:
-        return array("q", b"".join(struct.pack("iiq", n, c * itemsize, w * itemsize) for n, c, w in self.pieces))
+    def _ranges(self, device: torch.device, itemsize: int) -> int:
+        """The address of a `Range` for each piece."""
+        ranges = (_RANGE.pack(input=n, column=c * itemsize, bytes=w * itemsize) for n, c, w in self.pieces)
+        return descriptors.address(device, b"".join(ranges))
 
 
 @functools.cache
-def gathers(plan: str, transposed: bool) -> list[list[Gather]]:
+def gathers(spelled: str, transposed: bool) -> list[list[Gather]]:
     """The layers of each output."""
-    parsed = Plan.of(plan, transposed)
-    return [[Gather(layer, parsed.input_widths) for layer in layers] for layers in parsed.layers]
+    routing = Routing.of(spelled, transposed)
+    return [[Gather(layer, routing.input_widths) for layer in layers] for layers in routing.layers]
 
 
-def _input_fields(operands: list[Tensor]) -> list[int]:
-    fields = [number for t in operands for number in (t.data_ptr(), t.stride(0) * t.element_size())]
-    return fields + [0] * (2 * _MAX_INPUTS - len(fields))
+def _fields(out: Tensor, operands: list[Tensor], pieces: int, count: int) -> Fields:
+    (rows, width), itemsize = out.shape, out.element_size()
+    inputs = [{"data": t, "stride": t.stride(0) * itemsize} for t in operands]
+    inputs += [{"data": None, "stride": 0}] * (_C.kMaxInputs - len(inputs))
+    return {"out": out, "pieces": pieces, "count": count, "rows": rows, "row_bytes": width * itemsize, "inputs": inputs}
 
 
 def _gather_cuda(out: Tensor, tensors: list[Tensor], gather: Gather) -> None:
     operands, (rows, width), itemsize = gather.operands(tensors), out.shape, out.element_size()
-    inputs = _input_fields(operands)
-    pack = math.gcd(16, gather.unit * itemsize, out.data_ptr(), *inputs)
-    kernel = cuda.kernel(out.device, "sparse/columns.cu", "gather_columns", PACK=pack)
+    steps = [number for t in operands for number in (t.data_ptr(), t.stride(0) * itemsize)]
+    pack = pin(gcd(16, gather.unit * itemsize, out.data_ptr(), *steps))
     packs = width * itemsize // pack
-    fields = out.data_ptr(), gather.packs(out.device, itemsize, pack), packs, rows, width * itemsize
-    kernel(-(-rows * packs // _TILE_PACKS), _THREADS, *fields, *inputs)
+    fields = _fields(out, operands, gather.packs(out.device, itemsize, pack), packs)
+    kernel = cuda.kernel(out.device, "sparse/columns.cu", "gather_columns", fields, PACK=pack)
+    kernel(ceil_div(rows * packs, _C.kThreads * _C.kUnroll), _C.kThreads)
 
 
 def _gather_cpu(out: Tensor, tensors: list[Tensor], gather: Gather) -> None:
-    operands, (rows, width), itemsize = gather.operands(tensors), out.shape, out.element_size()
-    fields = out.data_ptr(), gather.ranges(itemsize).buffer_info()[0], len(gather.pieces), rows, width * itemsize
-    cpu.kernel("sparse/columns.cpp", "gather_columns")(*fields, *_input_fields(operands))
+    fields = _fields(out, gather.operands(tensors), gather.ranges(out.device, out.element_size()), len(gather.pieces))
+    cpu.kernel("sparse/columns.cpp", "gather_columns", fields)()
 
 
 def _gather_reference(out: Tensor, tensors: list[Tensor], gather: Gather) -> None:

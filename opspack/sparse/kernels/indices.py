@@ -1,4 +1,4 @@
-"""Checks indices, and inverts them. See `csrc/sparse/indices.h`."""
+"""Checks indices, and inverts them. See `csrc/sparse/check.h` and `invert.h`."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,16 @@ from torch import Tensor
 
 from opspack.jagged.faults import report_first
 from opspack.jagged.kernels.offsets import ints_fields
-from opspack.runtime import cpu, cuda, faults
+from opspack.runtime import cpu, cuda
 from opspack.runtime.dispatch import Backends
-from opspack.sparse import problems
+from opspack.runtime.faults import slot
+from opspack.runtime.fields import Fields
+from opspack.runtime.integers import ceil_div
+from opspack.runtime.plans.recorder import planned
+from opspack.runtime.sources import constants
+from opspack.sparse import faults
 
-_THREADS = 256
+_CHECK_THREADS, _INVERT_THREADS = constants("sparse/check.cu").kThreads, constants("sparse/invert.cu").kThreads
 _LONE_BLOCK = 512  # Up to here, one block that also fills the output takes less than two launches.
 
 
@@ -25,19 +30,26 @@ class Check(NamedTuple):
     code: int
     warning: bool = False
 
-    def fields(self, out: Tensor) -> tuple[int, ...]:
-        ints = *ints_fields(self.indices), *ints_fields(self.limits)
-        alarm = faults.slot(out.device, self.warning), self.code
-        return out.data_ptr(), *ints, self.lowest, self.limit, out.shape[0], *alarm
+    def fields(self, out: Tensor) -> Fields:
+        return {
+            "out": out,
+            "indices": ints_fields(self.indices),
+            "limits": ints_fields(self.limits),
+            "lowest": self.lowest,
+            "limit": self.limit,
+            "count": out.shape[0],
+            "fault": slot(out.device, self.warning),
+            "code": self.code,
+        }
 
 
 def _check_cuda(out: Tensor, check: Check) -> None:
-    kernel = cuda.kernel(out.device, "sparse/indices.cu", "check_indices", INDEX=torch.int64)
-    kernel(-(-out.shape[0] // _THREADS), _THREADS, *check.fields(out))
+    kernel = cuda.kernel(out.device, "sparse/check.cu", "check_indices", check.fields(out))
+    kernel(ceil_div(out.shape[0], _CHECK_THREADS), _CHECK_THREADS)
 
 
 def _check_cpu(out: Tensor, check: Check) -> None:
-    cpu.kernel("sparse/indices.cpp", "check_indices", INDEX=torch.int64)(*check.fields(out))
+    cpu.kernel("sparse/check.cpp", "check_indices", check.fields(out))()
 
 
 def _check_reference(out: Tensor, check: Check) -> None:
@@ -51,27 +63,36 @@ check_indices = Backends(_check_cuda, _check_cpu, _check_reference)
 """`check_indices(device, out, check)` copies the indices to int64, with 0 in place of the bad ones."""
 
 
-def _invert_fields(out: Tensor, permute: Tensor) -> tuple[int, ...]:
-    return out.data_ptr(), permute.data_ptr(), out.shape[0], faults.slot(out.device), problems.INVERSION
+@planned
+def report_others(numbers: Tensor, usual: int, code: int, warning: bool) -> None:
+    """Reports an entry of a contiguous vector that is not `usual`, without waiting for the device."""
+    out = numbers.new_empty(numbers.shape[0], dtype=torch.int64)
+    check_indices(out.device, out, Check(numbers, None, usual, usual + 1, code, warning))
+
+
+def _invert_fields(out: Tensor, permute: Tensor) -> Fields:
+    return {"out": out, "permute": permute, "count": out.shape[0], "fault": slot(out.device), "code": faults.INVERSION}
 
 
 def _invert_cuda(out: Tensor, permute: Tensor) -> None:
-    kernel, count = cuda.kernel(out.device, "sparse/indices.cu", "invert", INDEX=out.dtype), out.shape[0]
-    if count > _LONE_BLOCK:
+    kernel = cuda.kernel(out.device, "sparse/invert.cu", "invert", _invert_fields(out, permute), INDEX=out.dtype)
+    if out.shape[0] > _LONE_BLOCK:
         out.fill_(-1)
-    kernel(-(-count // _THREADS) if count > _LONE_BLOCK else 1, _THREADS, *_invert_fields(out, permute))
+        kernel(ceil_div(out.shape[0], _INVERT_THREADS), _INVERT_THREADS)
+    else:
+        kernel(1, _INVERT_THREADS)
 
 
 def _invert_cpu(out: Tensor, permute: Tensor) -> None:
-    cpu.kernel("sparse/indices.cpp", "invert", INDEX=out.dtype)(*_invert_fields(out, permute))
+    cpu.kernel("sparse/invert.cpp", "invert", _invert_fields(out, permute), INDEX=out.dtype)()
 
 
 def _invert_reference(out: Tensor, permute: Tensor) -> None:
-    report_first(problems.INVERSION + problems.OUTSIDE, (permute < 0) | (permute >= len(permute)), permute)
+    report_first(faults.INVERSION + faults.OUTSIDE, (permute < 0) | (permute >= len(permute)), permute)
     ordered, order = permute.sort(stable=True)
     repeated = torch.zeros_like(permute, dtype=torch.bool)
     repeated[order[1:]] = ordered[1:] == ordered[:-1]
-    report_first(problems.INVERSION + problems.REPEATED, repeated, permute)
+    report_first(faults.INVERSION + faults.REPEATED, repeated, permute)
     out.copy_(order)
 
 

@@ -23,13 +23,13 @@ Layer = tuple[Piece, ...]
 
 
 def spell(input_widths: Sequence[int], outputs: Sequence[Sequence[tuple[int, int, int]]]) -> str:
-    """The plan as one string, which costs the dispatcher one argument and which graphs keep as a constant."""
+    """The routing as one string, which costs the dispatcher one argument and which graphs keep as a constant."""
     lists = [input_widths, *[[number for piece in pieces for number in piece] for pieces in outputs]]
     return ";".join([" ".join([str(operator.index(number)) for number in numbers]) for numbers in lists])
 
 
-class Plan(NamedTuple):
-    """An output is the sum of its layers. Only the transpose of a plan that repeats columns has more than one."""
+class Routing(NamedTuple):
+    """An output is the sum of its layers. Only the transpose of a routing that repeats columns has more than one."""
 
     input_widths: tuple[int, ...]
     output_widths: tuple[int, ...]
@@ -37,25 +37,25 @@ class Plan(NamedTuple):
 
     @staticmethod
     @functools.cache
-    def of(spelled: str, transposed: bool) -> "Plan":
+    def of(spelled: str, transposed: bool) -> "Routing":
         if transposed:
-            return Plan.of(spelled, False)._transpose()
+            return Routing.of(spelled, False)._transpose()
         widths, *lists = (tuple(map(int, numbers.split())) for numbers in spelled.split(";"))
         outputs = [tuple(map(Piece, numbers[::3], numbers[1::3], numbers[2::3])) for numbers in lists]
         for piece in (piece for pieces in outputs for piece in pieces):
             if not 0 <= piece.input < len(widths) or not 0 <= piece.column <= sum(piece[1:]) <= widths[piece.input]:
                 raise ValueError(f"{piece} does not lie within inputs of widths {list(widths)}; correct the lengths")
-        plan = Plan(widths, tuple(sum(p.width for p in pieces) for pieces in outputs), tuple((o,) for o in outputs))
-        if (widest := max(plan.input_widths + plan.output_widths, default=0)) > MAX_WIDTH:
+        output_widths = tuple(sum(piece.width for piece in pieces) for pieces in outputs)
+        if (widest := max(widths + output_widths, default=0)) > MAX_WIDTH:
             raise ValueError(f"a tensor has {widest:,} columns, over {MAX_WIDTH:,}; regroup it in parts")
-        return plan
+        return Routing(widths, output_widths, tuple((pieces,) for pieces in outputs))
 
-    def _transpose(self) -> "Plan":
+    def _transpose(self) -> "Routing":
         uses: list[list[tuple[int, Piece]]] = [[] for _ in self.input_widths]
         for output, (pieces,) in enumerate(self.layers):
             for piece, column in zip(pieces, accumulate((p.width for p in pieces), initial=0), strict=False):
                 uses[piece.input].append((piece.column, Piece(output, column, piece.width)))
-        return Plan(self.output_widths, self.input_widths, tuple(map(_stack, uses, self.input_widths)))
+        return Routing(self.output_widths, self.input_widths, tuple(map(_stack, uses, self.input_widths)))
 
 
 def _stack(placed: list[tuple[int, Piece]], width: int) -> tuple[Layer, ...]:

@@ -1,13 +1,8 @@
-// See indices.h.
+// See invert.h.
 #include "common/cuda.cuh"
-#include "sparse/indices.h"
+#include "sparse/invert.h"
 
 constexpr int kThreads = 256;
-
-CUDA_KERNEL(check_indices, CheckArgs, kThreads, 8) {
-  const i64 i = i64(blockIdx.x) * kThreads + threadIdx.x;
-  if (i < a.count) a.check(i);
-}
 
 INLINE i32 exchange(i32* address, i32 value) { return atomicExch(address, value); }
 INLINE i64 exchange(i64* address, i64 value) { return atomicExch(reinterpret_cast<u64*>(address), u64(value)); }

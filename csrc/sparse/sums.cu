@@ -1,11 +1,6 @@
-// See segments.h. `lanes` is a power of two, up to a block.
-#include "common/cuda.cuh"
-#include "sparse/segments.h"
-
-constexpr int kThreads = 256;
-
-INLINE i64 own_thread() { return i64(blockIdx.x) * kThreads + threadIdx.x; }
-INLINE i64 own_segment(i64 lanes) { return own_thread() >> (__ffs(lanes) - 1); }
+// See sums.h.
+#include "sparse/segments.cuh"
+#include "sparse/sums.h"
 
 CUDA_KERNEL(sum_segments, SumArgs, kThreads, 8) {
   __shared__ u64 of_warp[kThreads / kWarp];
@@ -24,10 +19,4 @@ CUDA_KERNEL(sum_segments, SumArgs, kThreads, 8) {
     for (int warp = 1; lane == 0 && warp < lanes / kWarp; ++warp) total += of_warp[warp_id() + warp];
   }
   if (exists && lane == 0) a.out[segment] = total;
-}
-
-CUDA_KERNEL(expand_segments, ExpandArgs, kThreads, 8) {
-  const i64 segment = own_segment(a.lanes);
-  if (segment < a.target.segments) a.expand(segment, threadIdx.x & (a.lanes - 1), a.lanes);
-  a.finish(own_thread(), i64(gridDim.x) * kThreads);
 }

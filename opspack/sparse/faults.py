@@ -4,10 +4,13 @@ import functools
 
 from opspack.jagged import faults as jagged
 from opspack.runtime import faults
+from opspack.runtime.sources import constants
 
-OUTSIDE, REPEATED = range(2)  # InvertFault in csrc/sparse/indices.h
-# BucketizeFault in csrc/sparse/bucketize.h
-BAD_LENGTH, TOO_MANY_IDS, BAD_BLOCK_SIZE, BAD_BLOCK_COUNT, BAD_BATCH_SIZE, BATCH_MISMATCH = range(6)
+_INVERT, _BUCKETS = constants("sparse/invert.h"), constants("sparse/bucketize.h")
+OUTSIDE, REPEATED = _INVERT.kOutside, _INVERT.kRepeated
+BAD_LENGTH, TOO_MANY_IDS = _BUCKETS.kBadLength, _BUCKETS.kTooManyIds
+BAD_BLOCK_SIZE, BAD_BLOCK_COUNT = _BUCKETS.kBadBlockSize, _BUCKETS.kBadBlockCount
+BAD_BATCH_SIZE, BATCH_MISMATCH = _BUCKETS.kBadBatchSize, _BUCKETS.kBatchMismatch
 
 
 @functools.cache
@@ -43,14 +46,21 @@ def _describe_inversion(code: int, at: int, value: int) -> Exception:
 
 
 def _describe_bucketize(code: int, at: int, value: int) -> Exception:
-    messages = (
-        f"lengths[{at}] = {value} is negative; lengths must be 0 or more",
-        f"lengths add up to {value}, but indices has {at} entries; correct one of the two",
-        f"block_sizes[{at}] = {value} is negative; use the rows in a block, or 0 to deal ids out in turn",
-        f"total_num_blocks[{at}] = {value} cannot be shared equally; use a positive multiple of my_size, below 2**31",
-        f"batch_size_per_feature[{at}] = {value} is negative; it must be 0 or more",
-        f"batch_size_per_feature adds up to {value}, but lengths has {at} entries; correct one of the two",
-    )
+    messages = {
+        BAD_LENGTH: f"lengths[{at}] = {value} is negative; lengths must be 0 or more",
+        TOO_MANY_IDS: f"lengths add up to {value}, but indices has {at} entries; correct one of the two",
+        BAD_BLOCK_SIZE: (
+            f"block_sizes[{at}] = {value} is negative; use the rows in a block, or 0 to deal ids out in turn"
+        ),
+        BAD_BLOCK_COUNT: (
+            f"total_num_blocks[{at}] = {value} cannot be shared equally; "
+            "use a positive multiple of my_size, below 2**31"
+        ),
+        BAD_BATCH_SIZE: f"batch_size_per_feature[{at}] = {value} is negative; it must be 0 or more",
+        BATCH_MISMATCH: (
+            f"batch_size_per_feature adds up to {value}, but lengths has {at} entries; correct one of the two"
+        ),
+    }
     return ValueError(f"{messages[code]}.")
 
 

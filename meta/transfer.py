@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
+_CPU = torch.device("cpu")
 
 
 def kernel_device(*tensors: Tensor | None) -> torch.device:
@@ -13,7 +14,7 @@ def kernel_device(*tensors: Tensor | None) -> torch.device:
         raise ValueError(
             f"the tensors are on {' and '.join(sorted(map(str, devices)))}; keep them on one device and in host memory"
         )
-    return devices.pop() if devices else torch.device("cpu")
+    return devices.pop() if devices else _CPU
 
 
 def _check_indices(name: str, indices: Tensor) -> None:

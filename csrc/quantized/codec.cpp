@@ -1,4 +1,4 @@
-// Row-wise quantization and its inverse on the CPU.
+// Row-wise min-max quantization and its inverse on the CPU.
 #include "common/cpu.h"
 #include "quantized/codes.h"
 

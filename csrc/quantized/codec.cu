@@ -1,4 +1,4 @@
-// Row-wise quantization and its inverse on CUDA. A lane group takes a row, and a lane four columns at a time.
+// Row-wise min-max quantization and its inverse on CUDA. A lane group takes a row, and a lane four columns at a time.
 // Macros: ALIGNED, whether four values, and their codes, are each one aligned access.
 #include "common/pack.cuh"
 
@@ -11,6 +11,7 @@ INLINE float clamp(float x, float low, float high) {
 
 #include "quantized/codec.h"
 
+constexpr int kThreads = 256;
 constexpr int kQuad = 4, kQuadBytes = kQuad * BITS / 8;
 using Quad = Pack<VALUE, kQuad>;
 using QuadCodes = Word<kQuadBytes>::Type;
@@ -46,7 +47,7 @@ struct Row {
   }
 };
 
-CUDA_KERNEL(quantize_rows, CodecArgs, 256, 8) {
+CUDA_KERNEL(quantize_rows, CodecArgs, kThreads, 8) {
   const Row row(a);
   i32 low = a.dim ? 0x7fffffff : 0, high = a.dim ? ~low : 0;
   for (i64 column = row.first; column < row.dim; column += row.step) {
@@ -85,7 +86,7 @@ CUDA_KERNEL(quantize_rows, CodecArgs, 256, 8) {
   }
 }
 
-CUDA_KERNEL(dequantize_rows, CodecArgs, 256, 8) {
+CUDA_KERNEL(dequantize_rows, CodecArgs, kThreads, 8) {
   const Row row(a);
   if (!row.exists) return;
   Header header;

@@ -1,4 +1,4 @@
-// The formats of rows. opspack/quantized/formats.py has the same numbers, which are FBGEMM's.
+// The formats of rows, with FBGEMM's numbers. Only FBGEMM reads fp8, but its rows can be copied.
 #pragma once
 
 #include "common/base.h"

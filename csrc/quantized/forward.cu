@@ -1,4 +1,4 @@
-// Pooled forward over packed rows. The work is cut as tbe/partition.cuh describes.
+// Pooled forward over packed rows: a gather and a segmented reduction. The work is cut as tbe/partition.cuh describes.
 #include "quantized/lanes.cuh"
 #include "tbe/partition.cuh"
 
@@ -31,17 +31,17 @@ INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Stora
     const int turns = lesser<u32>(group, ceil_div<u32>(longest - done, kDepth));
 #pragma unroll 1
     for (int turn = 0; turn < turns; ++turn) {
-      Piece<Kind> pieces[kDepth];
+      Fragment<Kind> fragments[kDepth];
 #pragma unroll
       for (int k = 0; k < kDepth; ++k) {
-        pieces[k].load(lane, __shfl_sync(kAllLanes, rows[k], turn, group));
+        fragments[k].load(lane, __shfl_sync(kAllLanes, rows[k], turn, group));
       }
 #pragma unroll
       for (int k = 0; k < kDepth; ++k) {
         const u32 position = range.begin + done + turn * kDepth + k;
         const float weight = WEIGHTED ? __shfl_sync(kAllLanes, weights[k], turn, group) : 1.0f;
         if (position >= range.end) continue;  // The branch also keeps all the loads ahead of the first use.
-        sum.add(pieces[k], weight);
+        sum.add(fragments[k], weight);
         added(position);
       }
     }

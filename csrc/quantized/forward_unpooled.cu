@@ -1,4 +1,4 @@
-// Forward over packed rows, without pooling. The work is cut by lookup, never by bag: a group of 2^`a.split` lanes
+// Gather of packed rows, without pooling. The work is cut by lookup, never by bag: a group of 2^`a.split` lanes
 // decodes kRun rows.
 #include "quantized/lanes.cuh"
 
@@ -18,13 +18,13 @@ INLINE void decode_rows(const LookupArgs& a, int number, bool in_bags, u32 begin
   }
   for (int slice = 0; slice < storage.slices; ++slice) {
     const Lane<Kind> lane(a.weight, storage, feature.dim, int(a.split), slice);
-    Piece<Kind> pieces[kRun];
+    Fragment<Kind> fragments[kRun];
 #pragma unroll
-    for (int k = 0; k < kRun; ++k) pieces[k].load(lane, rows[k]);
+    for (int k = 0; k < kRun; ++k) fragments[k].load(lane, rows[k]);
 #pragma unroll
     for (int k = 0; k < kRun; ++k) {
       Sum<Kind> row;
-      row.add(pieces[k], 1.0f);
+      row.add(fragments[k], 1.0f);
       if (begin + k < end) row.store(a.output + u64(begin + k) * u32(feature.dim), lane, 1.0f);
     }
   }

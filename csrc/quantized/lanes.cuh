@@ -42,7 +42,7 @@ struct Lane {
 
 // A lane's part of a row, as stored. kNoRow gives zeros.
 template <int Kind>
-struct Piece {
+struct Fragment {
   using L = Lane<Kind>;
   using Load = Pack<u32, L::kLoadWords>;
   u32 words[L::kChunks * L::kChunkWords], header;
@@ -78,14 +78,14 @@ struct Sum {
   // Where the code of column e is read in its word. The upper half of the word is moved down first.
   static INLINE constexpr int place(int e) { return e * L::kBits % 16; }
 
-  INLINE void add(const Piece<Kind>& piece, float weight) {
+  INLINE void add(const Fragment<Kind>& fragment, float weight) {
     float scale = weight;
     if constexpr (L::kInteger) {
-      scale *= to_float(Half{u16(piece.header)}) * kLift;
-      bias += weight * to_float(Half{u16(piece.header >> 16)});
+      scale *= to_float(Half{u16(fragment.header)}) * kLift;
+      bias += weight * to_float(Half{u16(fragment.header >> 16)});
     }
 #pragma unroll
-    for (int e = 0; e < L::kColumns; ++e) terms[e] += scale * element(piece.words[e * L::kBits / 32], e);
+    for (int e = 0; e < L::kColumns; ++e) terms[e] += scale * element(fragment.words[e * L::kBits / 32], e);
   }
 
   INLINE float total(int e) const { return L::kInteger ? terms[e] * (kUnit / float(1 << place(e))) + bias : terms[e]; }

@@ -1,4 +1,4 @@
-// The CPU forward over packed rows, pooled and unpooled.
+// The CPU forward over packed rows, pooled and unpooled: a gather and a segmented reduction.
 // Macros: FORMATS, a bit for each format in this module; POOLED (0 or 1).
 #include "quantized/codes.h"
 #include "quantized/host.h"

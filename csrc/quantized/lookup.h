@@ -1,4 +1,4 @@
-// The arguments of the quantized forward kernels. opspack/quantized/lookup.py packs them.
+// The arguments of the quantized forward kernels. opspack/quantized/kernels/lookup.py packs them.
 // Macros: OUTPUT, INDEX and OFFSET (types); MEAN and WEIGHTED (0 or 1).
 #pragma once
 

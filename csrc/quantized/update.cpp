@@ -1,4 +1,5 @@
-// In-place row updates on the CPU. Nothing is written unless every update is good. Of duplicates, the last wins.
+// Scatter of packed rows on the CPU, hash-partitioned by target. Nothing is written unless every update is good. Of
+// duplicates, the last wins.
 #include <stdlib.h>
 
 #include "quantized/host.h"

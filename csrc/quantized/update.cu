@@ -1,5 +1,5 @@
-// In-place row updates on CUDA. Bad updates are skipped. Of duplicates the last wins, whole: each update claims its
-// row's address in a hash table, and only the greatest claim is copied.
+// Scatter of packed rows on CUDA. Bad updates are skipped. Of duplicates the last wins, whole: each update claims its
+// row's address in a lock-free hash table with linear probing, and only the greatest claim is copied.
 #include "common/pack.cuh"
 #include "quantized/update.h"
 
@@ -7,6 +7,10 @@ struct alignas(16) Slot {
   u64 address;
   u64 claim;  // 1 + the number of the last update of that address.
 };
+
+constexpr int kThreads = 256;
+constexpr int kSlotBytes = 16, kMoveBytes = 32, kTargetBytes = 40;  // By these the launcher sizes the workspace.
+static_assert(sizeof(Slot) == kSlotBytes && sizeof(Move) == kMoveBytes && sizeof(Target) == kTargetBytes);
 
 struct Args {
   UpdateArgs update;
@@ -21,7 +25,7 @@ struct Args {
 INLINE i64 thread_number() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 // A warp for each table, and a thread for each slot.
-CUDA_KERNEL(update_prepare, Args, 256, 4) {
+CUDA_KERNEL(update_prepare, Args, kThreads, 4) {
   if (thread_number() >> a.slot_bits == 0) a.slots[thread_number()] = {0, 0};
   const Description& tables = a.update.tables;
   const i64 table = thread_number() / kWarp;
@@ -35,7 +39,7 @@ CUDA_KERNEL(update_prepare, Args, 256, 4) {
   if (lane_id() == 0) a.targets[table] = target;
 }
 
-CUDA_KERNEL(update_claim, Args, 256, 4) {
+CUDA_KERNEL(update_claim, Args, kThreads, 4) {
   const i64 n = thread_number();
   if (n >= a.update.count) return;
   const Move move = a.moves[n] = a.update.move(a.targets, n);
@@ -60,7 +64,7 @@ INLINE void copy_units(const Move& move, int member, int group) {
   }
 }
 
-CUDA_KERNEL(update_copy, Args, 256, 8) {
+CUDA_KERNEL(update_copy, Args, kThreads, 8) {
   const i64 n = thread_number() >> a.group_bits;
   if (n >= a.update.count) return;
   const Move move = a.moves[n];

@@ -5,10 +5,10 @@
 #include "common/fault.h"
 #include "quantized/formats.h"
 
-// Counted from UpdateArgs::first_code, as in opspack/quantized/copying.py.
-enum { kBadTable, kBadDescription, kBadRow, kPayloadOutside, kPayloadSize, kBadCacheRow };
+// Counted from UpdateArgs::first_code. opspack/quantized/faults.py words them.
+enum UpdateFault { kBadTable, kBadDescription, kBadRow, kPayloadOutside, kPayloadSize, kBadCacheRow };
 
-constexpr int kManagedCaching = 2;  // FBGEMM's number for the placement.
+enum Placement { kOnDevice, kManaged, kManagedCaching, kOnHost };  // With FBGEMM's numbers.
 
 // A table that rows are written to.
 struct Target {

@@ -1,4 +1,5 @@
-// Masked row copy on the CPU. Of duplicate targets, the last wins.
+// Masked gather or scatter of rows on the CPU. A scatter is hash-partitioned by target.
+// Of duplicate targets, the last wins.
 #include "common/cpu.h"
 #include "transfer/rows.h"
 

@@ -1,4 +1,5 @@
-// Masked row copy on CUDA. Either side may be page-locked host memory. UNIT is the bytes of one access.
+// Masked gather or scatter of rows on CUDA, as a grid-stride loop. Either side may be page-locked host memory, which it
+// reaches by zero-copy access. UNIT is the bytes of one access.
 #include "common/pack.cuh"
 #include "transfer/rows.h"
 
@@ -8,7 +9,7 @@ using Unit = Word<UNIT>::Type;
 constexpr int kInFlight = 4;
 
 // The units of all rows form one list, which the grid strides over, so no lane idles at any width.
-CUDA_KERNEL(copy_rows, CopyArgs, 1024, 1) {
+CUDA_KERNEL(copy_rows, CopyArgs, kMostThreads, 1) {
   const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   const i64 count = a.indices.stated_count();
   if (!a.indices.admits(count)) {

@@ -1,4 +1,5 @@
-// Masks all but the last occurrence of each index, in memory that grows with the indices and not with the table.
+// Masks all but the last occurrence of each index, by a lock-free hash table with linear probing. Its memory grows with
+// the indices and not with the rows.
 #include "common/cuda.cuh"
 #include "transfer/rows.h"
 
@@ -26,7 +27,7 @@ INLINE void for_each_index(const IndexList& indices, Body body) {
   }
 }
 
-CUDA_KERNEL(claim_rows, KeepLastArgs, 1024, 1) {
+CUDA_KERNEL(claim_rows, KeepLastArgs, kMostThreads, 1) {
   for_each_index(a.indices, [&](i64 position, i64 index) {
     if (index < 0) return;
     const u64 claim = position + 1;
@@ -41,7 +42,7 @@ CUDA_KERNEL(claim_rows, KeepLastArgs, 1024, 1) {
   });
 }
 
-CUDA_KERNEL(keep_last, KeepLastArgs, 1024, 1) {
+CUDA_KERNEL(keep_last, KeepLastArgs, kMostThreads, 1) {
   for_each_index(a.indices, [&](i64 position, i64 index) {
     u64 holder = 0;
     if (index >= 0) {

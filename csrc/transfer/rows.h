@@ -3,6 +3,8 @@
 
 #include "common/fault.h"
 
+constexpr int kMostThreads = 1024;  // In a block of the CUDA kernels.
+
 struct IndexList {
   const INDEX* data;
   i64 stride;
@@ -32,8 +34,8 @@ struct Side {
   }
 };
 
-// Counted from CopyArgs::first_code, as in opspack/transfer/rows.py.
-enum { kBadIndex, kBadCount };
+// Counted from CopyArgs::first_code. opspack/transfer/faults.py words them.
+enum CopyFault { kBadIndex, kBadCount, kCopyFaults };
 
 struct CopyArgs {
   Side dst;

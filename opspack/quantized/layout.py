@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opspack.runtime.sources import constants
 from opspack.tbe.layout import Layout
 
-_HEADER_BYTES = 4  # An integer row starts with an fp16 scale and an fp16 bias.
+_C = constants("quantized/formats.h")
 _ROW_ALIGNMENTS = (4, 8, 16, 32, 64, 128)
 _TABLE_ALIGNMENT = 128
 _SPARE_BYTES = 64  # After the last table, so that a vector load may reach past a row.
@@ -19,21 +20,21 @@ _SPEC_VERSION = "quantized1"
 
 class Format(NamedTuple):
     name: str
-    number: int  # FBGEMM's `SparseType.as_int()`, as in `csrc/quantized/formats.h`.
+    number: int  # FBGEMM's `SparseType.as_int()`.
     bits: int
     dtype: torch.dtype | None  # None for integer codes.
 
     def row_bytes(self, dim: int) -> int:
-        return -(-dim * self.bits // 8) + (0 if self.dtype else _HEADER_BYTES)
+        return -(-dim * self.bits // 8) + (0 if self.dtype else _C.kHeaderBytes)
 
 
 FORMATS = {
-    "int8": Format("int8", 2, 8, None),
-    "int4": Format("int4", 3, 4, None),
-    "int2": Format("int2", 4, 2, None),
-    "fp16": Format("fp16", 1, 16, torch.float16),
-    "bf16": Format("bf16", 5, 16, torch.bfloat16),
-    "fp32": Format("fp32", 0, 32, torch.float32),
+    "int8": Format("int8", _C.kInt8, 8, None),
+    "int4": Format("int4", _C.kInt4, 4, None),
+    "int2": Format("int2", _C.kInt2, 2, None),
+    "fp16": Format("fp16", _C.kFp16, 16, torch.float16),
+    "bf16": Format("bf16", _C.kBf16, 16, torch.bfloat16),
+    "fp32": Format("fp32", _C.kFp32, 32, torch.float32),
 }
 BY_NUMBER = {format.number: format for format in FORMATS.values()}
 DTYPES = {format.name: format.dtype for format in FORMATS.values() if format.dtype}
@@ -45,6 +46,12 @@ def name_output_dtype(dtype: torch.dtype) -> str:
     if dtype not in _DTYPE_NAMES:
         raise TypeError(f"output_dtype must be torch.float32, torch.float16 or torch.bfloat16, got {dtype!r}")
     return _DTYPE_NAMES[dtype]
+
+
+def as_bytes(rows: Tensor) -> Tensor:
+    """Contiguous rows as uint8. They are flattened first, since a dimension of size 1 may have any stride."""
+    flat = rows.as_strided((rows.numel(),), (1,))
+    return flat.view(torch.uint8).view(rows.shape[0], rows.shape[1] * rows.element_size())
 
 
 def round_up(size: int, alignment: int) -> int:

@@ -9,7 +9,6 @@ from torch import Tensor
 from opspack.quantized import checkpoint, codec, lookup, update
 from opspack.quantized.layout import PackedLayout, make_spec, name_output_dtype
 from opspack.quantized.packed import check_label
-from opspack.runtime.eager import unobserved
 from opspack.runtime.pages import prefer_huge
 from opspack.runtime.state_dicts import LoadsWhole, apart, memory_problem, separate
 from opspack.tbe import checkpoint as plain_checkpoint
@@ -85,8 +84,8 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         layout, sources = result._layout, plain.split(module._settled_weight())  # A cache is emptied only once.
         for number, (source, format, size) in enumerate(zip(sources, layout.formats, layout.row_bytes, strict=True)):
             target = layout.view(result.weight, number)
-            for piece in () if source.is_meta else codec.pieces(*source.shape):
-                target[piece, :size] = codec.pack(source[piece], format)
+            for chunk in () if source.is_meta else codec.chunks(*source.shape):
+                target[chunk, :size] = codec.pack(source[chunk], format)
         return result
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
@@ -171,8 +170,8 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
                 raise TypeError(f"{argument} must be a tensor, got {type(tensor).__name__}; wrap it in torch.tensor()")
         if packed:
             check_label(values, self._spec, self._number(name), name)
-        run = update.run_write_rows if unobserved(weight, rows, values) else update.write_rows
-        run(weight, rows.to(weight.device), values.detach().to(weight.device), self._spec, self._number(name), packed)
+        rows, values = rows.to(weight.device), values.detach().to(weight.device)
+        update.write_rows(weight, rows, values, self._spec, self._number(name), packed)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedTableBatchedEmbedding":
         """`.half()` and its like set the dtype of the output, so that it suits the layers that follow."""
@@ -221,9 +220,9 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         with torch.inference_mode(self.weight.is_inference()):
             for name, (table, packed) in zip(tables, copies, strict=True):
                 size = self._layout.row_bytes[self._number(name)]
-                for piece in codec.pieces(len(table), size):
-                    table[piece, :size] = packed[piece, :size]
-                    table[piece, size:] = 0
+                for chunk in codec.chunks(len(table), size):
+                    table[chunk, :size] = packed[chunk, :size]
+                    table[chunk, size:] = 0
 
 
 def _allocate(size: int, device: torch.device | str | int | None) -> Tensor:

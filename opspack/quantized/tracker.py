@@ -93,8 +93,8 @@ def _checksums(layout: Layout, weight: Tensor) -> Tensor:
     bits = weight.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.element_size()])
     result = weight.new_empty(layout.total_rows, dtype=torch.int32)
     for table, own in zip(layout.split(bits), layout.split_rows(result), strict=True):
-        for piece in codec.pieces(*table.shape):
-            own[piece] = table[piece].to(torch.int64, copy=True).mul_(factors[: table.shape[1]]).sum(1) >> 32
+        for chunk in codec.chunks(*table.shape):
+            own[chunk] = table[chunk].to(torch.int64, copy=True).mul_(factors[: table.shape[1]]).sum(1) >> 32
     return result
 
 
@@ -112,6 +112,6 @@ def _read(
 
 def _pack_rows(source: Tensor, rows: Tensor, format: Format) -> Tensor:
     packed = source.new_empty((len(rows), format.row_bytes(source.shape[1])), dtype=torch.uint8)
-    for piece in codec.pieces(len(rows), source.shape[1]):
-        packed[piece] = codec.pack(source[rows[piece]], format)
+    for chunk in codec.chunks(len(rows), source.shape[1]):
+        packed[chunk] = codec.pack(source[rows[chunk]], format)
     return label(packed, format, source.shape[1])

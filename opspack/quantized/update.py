@@ -5,41 +5,50 @@ from torch import Tensor
 
 from opspack.meta import quantized as meta
 from opspack.quantized import codec
-from opspack.quantized.copying import Described, OneTable, copy_rows
+from opspack.quantized.kernels import update as kernels
 from opspack.quantized.layout import PackedLayout
 from opspack.runtime import faults
-from opspack.runtime.eager import unobserved
+from opspack.runtime.operators import operator
+from opspack.runtime.plans.recorder import planned
+from opspack.runtime.plans.tape import refuse
 from opspack.runtime.tracing import in_place
+from opspack.transfer.kernels.layout import may_overlap
 
 
 def _apart(source: Tensor, *written: Tensor | None) -> Tensor:
-    """`source`, contiguous, and in none of the contiguous tensors that are `written`."""
-    source = source.contiguous()
-    start = source.data_ptr()
-    for tensor in written:
-        if tensor is not None and -source.nbytes < start - tensor.data_ptr() < tensor.nbytes:
-            return source.clone()
-    return source
+    """`source`, contiguous, and in none of the tensors that are `written`."""
+    if source.is_contiguous() and not any(own is not None and may_overlap(source, own) for own in written):
+        return source
+    return source.new_empty(source.shape).copy_(source)
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Contiguous and of `dtype`. What does not fit in int32 saturates, so that it stays bad."""
-    if tensor.dtype != dtype:
-        tensor = (tensor.clamp(-(2**31), 2**31 - 1) if dtype == torch.int32 else tensor).to(dtype)
-    return tensor.contiguous()
+    if tensor.dtype != dtype and dtype == torch.int32:
+        refuse("a plan cannot saturate")
+        tensor = tensor.clamp(-(2**31), 2**31 - 1)
+    return tensor.to(dtype).contiguous()
 
 
-def run_write_rows(weight: Tensor, rows: Tensor, values: Tensor, spec: str, table: int, packed: bool) -> None:
+@operator("quantized_write_rows_", meta.write_rows, mutates=("weight",), pure=False)
+def write_rows(weight: Tensor, rows: Tensor, values: Tensor, spec: str, table: int, packed: bool) -> None:
     """Replaces `rows` of one table of a module with `values`, which are floats unless `packed`."""
-    meta.write_rows(weight, rows, values, spec, table, packed)
+    # Plans are filed by strings, but only tried in turn for integers, and a module may have hundreds of tables.
+    _write_table(weight, rows, values, spec, str(table), packed)
+
+
+@planned
+def _write_table(weight: Tensor, rows: Tensor, values: Tensor, spec: str, table: str, packed: bool) -> None:
+    layout, number = PackedLayout.of(spec), int(table)
+    meta.write_rows(weight, rows, values, spec, number, packed)
     if rows.shape[0] == 0:
         return faults.poll_gpus()
-    layout = PackedLayout.of(spec)
-    payload = values if packed else codec.pack(values, layout.formats[table])
-    copy_rows(weight.device, OneTable(weight, layout, table), rows.contiguous(), _apart(payload, weight))
+    payload = values if packed else codec.encode(values, layout.formats[number])
+    kernels.run(weight.device, kernels.OneTable(weight, layout, number), rows.contiguous(), _apart(payload, weight))
 
 
-def _run_inplace_update(
+@operator("emb_inplace_update", meta.emb_inplace_update, mutates=("dev_weights", "uvm_weights", "lxu_cache_weights"))
+def _inplace_update(
     dev_weights: Tensor,
     uvm_weights: Tensor,
     weights_placements: Tensor,
@@ -65,7 +74,7 @@ def _run_inplace_update(
     cache = locations = None
     if lxu_cache_locations is not None and lxu_cache_locations.numel() and not lxu_cache_locations.is_cpu:
         cache, locations = lxu_cache_weights, _as(lxu_cache_locations, torch.int32)
-    where = Described(
+    where = kernels.Described(
         dev_weights,
         uvm_weights,
         _as(weights_placements, torch.int32),
@@ -80,15 +89,7 @@ def _run_inplace_update(
         locations,
     )
     payload = _apart(update_weights, dev_weights, uvm_weights, cache)
-    copy_rows(weights_offsets.device, where, update_row_indices.contiguous(), payload)
-
-
-write_rows = torch.library.custom_op("opspack::quantized_write_rows_", run_write_rows, mutates_args=("weight",))
-_inplace_update = torch.library.custom_op(
-    "opspack::emb_inplace_update", _run_inplace_update, mutates_args=("dev_weights", "uvm_weights", "lxu_cache_weights")
-)
-write_rows.register_fake(meta.write_rows)
-_inplace_update.register_fake(meta.emb_inplace_update)
+    kernels.run(weights_offsets.device, where, update_row_indices.contiguous(), payload)
 
 
 @in_place
@@ -130,9 +131,8 @@ def emb_inplace_update(
         lxu_cache_locations: `[N]`, the slot of each update, or -1.
         rows_per_table: `[T]`. Without it, a table has as many rows as fit before the next one.
     """
-    tensors = (
+    _inplace_update(
         *(dev_weights, uvm_weights, weights_placements, weights_offsets, weights_tys, D_offsets),
         *(update_weights, update_table_indices, update_row_indices, update_offsets),
+        *(row_alignment, lxu_cache_weights, lxu_cache_locations, rows_per_table),
     )
-    optional = lxu_cache_weights, lxu_cache_locations, rows_per_table
-    (_run_inplace_update if unobserved(*tensors, *optional) else _inplace_update)(*tensors, row_alignment, *optional)

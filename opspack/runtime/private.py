@@ -91,6 +91,14 @@ current_node = torch._C._current_autograd_node
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
+in_transform = torch._C._are_functorch_transforms_active
+"""Whether one of `torch.func`'s transforms is running."""
+
+
+def raw_stream(device_index: int) -> int:
+    """The handle of a GPU's current stream, without the cost of a `Stream`."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without its preparations for `torch.func`'s transforms."""

@@ -20,8 +20,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from opspack.runtime import driver
+from opspack.runtime import driver, private
+from opspack.runtime.plans.tape import refuse
 from opspack.runtime.sources import CompilerMissingError
+
+_GATHERED_STORAGES, _GATHERED_BYTES = 16, 16 << 20  # Either is worth an event.
 
 
 class _Mapping(mmap.mmap):
@@ -70,7 +73,9 @@ _mappings: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDiction
 # Locked mappings that lost their tensor when they could not be unlocked: during graph capture, or in a forked child,
 # where their addresses may have been reused.
 _retired: list[_Mapping] = []
-_in_use: deque[tuple[torch.cuda.Event, torch.UntypedStorage]] = deque()
+# Storages that queued kernels use. They gather by device and stream, and then wait together for one event.
+_gathering: dict[tuple[int, int], set[torch.UntypedStorage]] = {}
+_in_use: deque[tuple[torch.cuda.Event, set[torch.UntypedStorage]]] = deque()
 _in_use_lock = threading.Lock()
 
 
@@ -201,8 +206,9 @@ def _shares_addresses(device: torch.device) -> bool:
 
 def address_on(device: torch.device, tensor: Tensor) -> int:
     """Where a kernel on `device` finds `tensor`, which is on that device or page-locked."""
-    if device.type != "cuda" or tensor.is_cuda or tensor.numel() == 0 or _shares_addresses(device):
+    if device.type != "cuda" or tensor.is_cuda or _shares_addresses(device) or tensor.numel() == 0:
         return tensor.data_ptr()
+    refuse("only the driver knows where this GPU finds host memory")
     with driver.setup(device.index) as api:
         return int(driver.checked(api.cuMemHostGetDevicePointer(tensor.data_ptr(), 0)))
 
@@ -211,11 +217,20 @@ def keep_alive(device: torch.device, tensor: Tensor) -> None:
     """Keeps a page-locked tensor's memory from being reused before the work queued on the current stream is done.
 
     torch's pinned allocator knows only of its own copies. Memory from `allocate` waits for the GPU as it is freed.
+    An event costs more than a launch, so a buffer that is used again and again gets none.
     """
     storage = tensor.untyped_storage()
-    if storage.data_ptr() in _mappings or torch.cuda.is_current_stream_capturing():
+    if storage.data_ptr() in _mappings:
+        return
+    stream = device.index, private.raw_stream(device.index)
+    if (not _in_use and storage in _gathering.get(stream, ())) or torch.cuda.is_current_stream_capturing():
         return
     with _in_use_lock:
         while _in_use and _in_use[0][0].query():
             _in_use.popleft()
-        _in_use.append((torch.cuda.current_stream(device).record_event(), storage))
+        held = _gathering.setdefault(stream, set())
+        full = len(held) >= _GATHERED_STORAGES or sum(own.nbytes() for own in held) >= _GATHERED_BYTES
+        if full and storage not in held:
+            _gathering[stream] = set()  # First, so that no other thread counts on an event that precedes its kernel.
+            _in_use.append((torch.cuda.current_stream(device).record_event(), held))
+        _gathering[stream].add(storage)

@@ -1,49 +1,34 @@
 """`masked_index_put` and `masked_index_select`: the ops, their gradients and the public functions."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from opspack.meta import transfer as meta
-from opspack.runtime.eager import refuse_tangents
+from opspack.runtime.operators import operator
 from opspack.runtime.tracing import fx_leaf, in_place
 from opspack.transfer import rows
 
 
-@torch.library.custom_op("opspack::masked_index_put_", mutates_args=("dst",))
+@operator("masked_index_put_", meta.masked_index_put_, mutates=("dst",), pure=False)
 def _put_(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None, sms: int) -> None:
-    meta.masked_index_put_(dst, indices, values, count, sms)
     rows.copy_rows(rows.PUT, dst, indices, values, count, sms, torch.are_deterministic_algorithms_enabled())
 
 
-@torch.library.custom_op("opspack::masked_index_select_", mutates_args=("dst",))
+@operator("masked_index_select_", meta.masked_index_select_, mutates=("dst",), pure=False)
 def _select_(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None, sms: int) -> None:
-    meta.masked_index_select_(dst, indices, values, count, sms)
     rows.copy_rows(rows.SELECT, dst, indices, values, count, sms)
 
 
-@torch.library.custom_op("opspack::masked_index_put", mutates_args=())
+@operator("masked_index_put", meta.masked_index_put, pure=False)
 def _put(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None) -> Tensor:
-    return _copy_into(meta.masked_index_put(dst, indices, values, count), rows.PUT, dst, indices, values, count)
+    return rows.with_rows(rows.PUT, dst, indices, values, count)
 
 
-@torch.library.custom_op("opspack::masked_index_select", mutates_args=())
+@operator("masked_index_select", meta.masked_index_select, pure=False)
 def _select(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None) -> Tensor:
-    return _copy_into(meta.masked_index_select(dst, indices, values, count), rows.SELECT, dst, indices, values, count)
-
-
-def _copy_into(
-    out: Tensor, kind: rows.Kind, dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None
-) -> Tensor:
-    device = meta.kernel_device(dst, indices, values, count)
-    rows.check_reachable(device, dst=dst)
-    # A result in host memory is made on the device and copied back, so it is complete when the call returns.
-    work = out if out.device == device else torch.empty_like(out, device=device)
-    work.copy_(dst)
-    # The last duplicate always wins here, because the gradient has to know which one did.
-    rows.copy_rows(kind, work, indices, values, count, last_wins=kind.indexes_dst)
-    return out if work is out else out.copy_(work)
+    return rows.with_rows(rows.SELECT, dst, indices, values, count)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -98,26 +83,18 @@ def _select_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_dst, None, grad_values, None
 
 
-_put_.register_fake(meta.masked_index_put_)
-_select_.register_fake(meta.masked_index_select_)
-_put.register_fake(meta.masked_index_put)
-_select.register_fake(meta.masked_index_select)
 _put.register_autograd(_put_backward, setup_context=_setup_context)
 _select.register_autograd(_select_backward, setup_context=_setup_context)
 
 
-def _refuse_gradients(op: str, dst: Tensor, values: Tensor) -> None:
-    refuse_tangents(dst, values)
-    if torch.is_grad_enabled() and (dst.requires_grad or values.requires_grad):
-        raise RuntimeError(
-            f"{op}_ has no gradient, but {'dst' if dst.requires_grad else 'values'} has requires_grad=True; "
-            f"use {op}, or call it under torch.no_grad()"
-        )
+def _refuse_gradients(op: str, dst: Tensor) -> NoReturn:
+    raise RuntimeError(
+        f"{op}_ has no gradient, but {'dst' if dst.requires_grad else 'values'} has requires_grad=True; "
+        f"use {op}, or call it under torch.no_grad()"
+    )
 
 
-def _sms(use_pipeline: bool, preferred_sms: int) -> int:
-    if not use_pipeline:
-        return rows.ALL_SMS
+def _pipeline_sms(preferred_sms: int) -> int:
     if preferred_sms < 1 and preferred_sms != rows.DEFAULT_PIPELINE_SMS:
         raise ValueError(f"preferred_sms is {preferred_sms}; pass a positive number, or -1 for the default")
     return preferred_sms
@@ -146,8 +123,9 @@ def masked_index_put_(
         use_pipeline: confines a CUDA kernel to a few SMs, leaving the rest to other streams.
         preferred_sms: how many, with `use_pipeline`. -1 means an eighth of the GPU.
     """
-    _refuse_gradients("masked_index_put", dst, values)
-    _put_(dst, indices, values, count, _sms(use_pipeline, preferred_sms))
+    if (dst.requires_grad or values.requires_grad) and torch.is_grad_enabled():
+        _refuse_gradients("masked_index_put", dst)
+    _put_(dst, indices, values, count, _pipeline_sms(preferred_sms) if use_pipeline else rows.ALL_SMS)
     return dst
 
 
@@ -164,20 +142,19 @@ def masked_index_select_(
 
     `dst` needs a row for each index. The arguments are otherwise those of `masked_index_put_`.
     """
-    _refuse_gradients("masked_index_select", dst, values)
-    _select_(dst, indices, values, count, _sms(use_pipeline, preferred_sms))
+    if (dst.requires_grad or values.requires_grad) and torch.is_grad_enabled():
+        _refuse_gradients("masked_index_select", dst)
+    _select_(dst, indices, values, count, _pipeline_sms(preferred_sms) if use_pipeline else rows.ALL_SMS)
     return dst
 
 
 @fx_leaf
 def masked_index_put(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None = None) -> Tensor:
     """`masked_index_put_` on a copy of `dst`, differentiable in `dst` and `values`. The last duplicate always wins."""
-    refuse_tangents(dst, values)
     return _put(dst, indices, values, count)
 
 
 @fx_leaf
 def masked_index_select(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | None = None) -> Tensor:
     """`masked_index_select_` on a copy of `dst`, differentiable in `dst` and `values`."""
-    refuse_tangents(dst, values)
     return _select(dst, indices, values, count)

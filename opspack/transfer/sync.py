@@ -6,6 +6,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opspack.meta import transfer as meta
 from opspack.runtime import faults
+from opspack.runtime.operators import operator
 from opspack.transfer.rows import SYNC, copy_rows
 
 # The event of a pair's last non-blocking sync, by its host storage. Compiled code reaches the op but not the module.
@@ -20,7 +21,7 @@ def _copy(dst: Tensor, src: Tensor, rows: Tensor | None, device: torch.device) -
         copy_rows(SYNC, dst, rows.to(device, non_blocking=device.type == "cuda"), src)
 
 
-@torch.library.custom_op("opspack::sync_buffer_", mutates_args=("dst",), tags=(torch.Tag.cudagraph_unsafe,))
+@operator("sync_buffer_", meta.sync_buffer_, mutates=("dst",), waits=True)
 def sync_buffer_(dst: Tensor, src: Tensor, rows: Tensor | None, non_blocking: bool) -> None:
     meta.sync_buffer_(dst, src, rows, non_blocking)
     device = meta.kernel_device(dst, src)
@@ -44,9 +45,6 @@ def sync_buffer_(dst: Tensor, src: Tensor, rows: Tensor | None, non_blocking: bo
         stream.synchronize()
         _pending.pop(storage, None)
         faults.poll_gpus()
-
-
-sync_buffer_.register_fake(meta.sync_buffer_)
 
 
 def wait(host: Tensor) -> None:

@@ -20,7 +20,7 @@ ROWS = [50, 9]
 
 def test_from_float(device, monkeypatch):
     dtype = torch.float16
-    monkeypatch.setattr(codec, "_PIECE_ELEMENTS", 100)
+    monkeypatch.setattr(codec, "_CHUNK_ELEMENTS", 100)
     features, formats = [5, 4, 3, 2, 1, 0, 2], {f"t{i}": format for i, format in enumerate(plain.FORMATS)}
     trained = tbe.build(
         [(31, 7 + i) for i in range(6)], device, dtype=dtype, feature_table_map=features, pooling="mean"
@@ -38,7 +38,7 @@ def test_from_float(device, monkeypatch):
 
 
 def test_from_float_makes_no_full_size_copy(monkeypatch):
-    monkeypatch.setattr(codec, "_PIECE_ELEMENTS", 1000)
+    monkeypatch.setattr(codec, "_CHUNK_ELEMENTS", 1000)
     trained, sizes = tbe.build([(2000, 16), (2000, 16)]), {}
 
     class Watch(TorchDispatchMode):

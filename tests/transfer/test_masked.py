@@ -234,7 +234,7 @@ def test_pipeline_caps_the_grid(monkeypatch, use_pipeline, preferred_sms, blocks
     emulator.install(monkeypatch)
     grids = []
     monkeypatch.setattr(cuda, "multiprocessors", lambda device: 132)
-    monkeypatch.setattr(cuda, "kernel", lambda *args, **defines: lambda blocks, *rest: grids.append(blocks))
+    monkeypatch.setattr(cuda, "load_kernel", lambda *args, **defines: lambda blocks, *rest: grids.append(blocks))
     dst = torch.empty(2**14, 64)
     masked_index_put_(dst, torch.arange(2**14), torch.empty_like(dst), None, use_pipeline, preferred_sms)
     assert grids == [blocks]

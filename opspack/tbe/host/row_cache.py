@@ -203,9 +203,9 @@ class RowCache:
     def _note_moves(self, incoming: replacement.Moves, outgoing: replacement.Moves) -> None:
         self._unfinished = [lambda: self._move(rows.PUT, outgoing), lambda: self._move(rows.SELECT, incoming)]
 
-    def _move(self, kind: rows.Kind, moves: replacement.Moves) -> None:
+    def _move(self, kind: str, moves: replacement.Moves) -> None:
         for host, indices, cached in self._copies(moves.rows):
-            dst, src = (host, cached) if kind is rows.PUT else (cached, host)
+            dst, src = (host, cached) if kind == rows.PUT else (cached, host)
             # Random rows move no faster on more multiprocessors, which only spread the addresses in flight.
             rows.copy_rows(kind, dst, indices, src, moves.span[1:], rows.DEFAULT_PIPELINE_SMS, positions=moves.slots)
 

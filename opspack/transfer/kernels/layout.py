@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from opspack.runtime.integers import maximum, minimum, pin
+
 _WIDEST_UNIT = 16
 
 
@@ -43,8 +45,8 @@ def row_layout(dst: Tensor, src: Tensor) -> RowLayout:
         return RowLayout(unit, axes[0], [(0, 0)])
 
     *others, longest = sorted(axes)
-    steps = [[(i * axis.dst, i * axis.src) for i in range(axis.size)] for axis in others]
-    offsets = [(sum(d for d, _ in place), sum(s for _, s in place)) for place in itertools.product(*steps)]
+    steps = [[(i * axis.dst, i * axis.src) for i in range(pin(axis.size))] for axis in others]
+    offsets = [(sum(d for d, _ in taken), sum(s for _, s in taken)) for taken in itertools.product(*steps)]
     return RowLayout(unit, longest, offsets)
 
 
@@ -55,4 +57,4 @@ def _end(tensor: Tensor) -> int:
 
 def may_overlap(a: Tensor, b: Tensor) -> bool:
     """Whether the spans of two tensors meet. A state dict's entries share memory, but no storage, with their module."""
-    return a.data_ptr() < _end(b) and b.data_ptr() < _end(a)
+    return maximum(a.data_ptr(), b.data_ptr()) < minimum(_end(a), _end(b))

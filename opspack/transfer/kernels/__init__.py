@@ -1,0 +1,1 @@
+"""The launchers of the row copy, on CUDA and on the CPU, and their reference."""

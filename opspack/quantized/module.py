@@ -90,7 +90,9 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """Looks up a batch, with the arguments and the result of `TableBatchedEmbedding.forward`."""
-        return symbolic.call(self, "_look_up_batch", indices, offsets, per_sample_weights)
+        if symbolic.is_tracing():
+            return symbolic.call(self, "_look_up_batch", indices, offsets, per_sample_weights)
+        return self._look_up_batch(indices, offsets, per_sample_weights)
 
     def _look_up_batch(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None) -> Tensor:
         if per_sample_weights is not None and per_sample_weights.requires_grad and torch.is_grad_enabled():
@@ -98,7 +100,7 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
                 "QuantizedTableBatchedEmbedding has no gradient, but per_sample_weights has requires_grad=True; "
                 "call it under torch.no_grad(), or pass per_sample_weights.detach()"
             )
-        weight = self.weight
+        weight: Any = self._buffers["weight"]  # `self.weight` takes a tenth of a small call.
         return lookup.op(weight, indices, offsets, per_sample_weights, self._spec, name_output_dtype(self.output_dtype))
 
     def update_rows(self, name: str, rows: Tensor, values: Tensor) -> None:

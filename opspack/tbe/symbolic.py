@@ -9,6 +9,10 @@ from torch.fx import Proxy
 from opspack.runtime.private import is_fx_symbolic_tracing
 
 
+def is_tracing() -> bool:
+    return not torch.compiler.is_dynamo_compiling() and is_fx_symbolic_tracing()
+
+
 def call(module: nn.Module, method: str, *arguments: Any) -> Any:
     """Runs or records `method`. A traced model is traced again as it is unpickled."""
     node = _record(module, method, *arguments)
@@ -27,7 +31,7 @@ def _record(module: nn.Module, method: str, *arguments: Any, in_place: bool = Fa
     So the traced model keeps the module, with its cache and its state dict. The module needs the property `_fx_root`,
     by which the graph reaches it when it is the root.
     """
-    if torch.compiler.is_compiling() or not is_fx_symbolic_tracing():
+    if not is_tracing():
         return None
     proxy = next((argument for argument in arguments if isinstance(argument, Proxy)), None)
     if proxy is None and not isinstance(proxy := module.weight, Proxy):  # type: ignore[assignment]

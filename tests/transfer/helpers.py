@@ -59,7 +59,7 @@ def run_without_copies(function, *args):
     """Runs `function` compiled, and checks that the generated code calls opspack but neither allocates nor copies."""
     _, (code,) = run_and_get_code(torch.compile(function, fullgraph=True), *args)
     body = re.sub(r"#.*", "", re.search(r"def call\(.*?return \(", code, re.DOTALL)[0])
-    assert "torch.ops.opspack." in body
+    assert "torch.ops.opspack_graph." in body
     assert not re.search(r"empty_strided|clone|copy_\(|_fused_", body), body
 
 

@@ -90,6 +90,29 @@ def test_temporary_host_values_outlive_the_kernel(lock):
     assert dst.eq(1).all() and all(tensor.eq(9).all() for tensor in reused)
 
 
+def test_many_temporary_host_values_outlive_their_kernels():
+    dst, indices = torch.zeros(50, 64, device="cuda"), torch.arange(50, device="cuda")
+    for _ in range(3):
+        masked_index_put_(dst, indices[:1], torch.zeros(1, 64).pin_memory())
+    stall_stream()
+    for n in range(50):
+        masked_index_put_(dst, indices[n : n + 1], torch.full((1, 64), float(n)).pin_memory())
+    assert dst.eq(indices[:, None]).all()
+
+
+@both_ops
+@pytest.mark.parametrize("lock", [torch.Tensor.pin_memory, registered], ids=["pinned", "registered"])
+def test_a_plan_serves_only_page_locked_memory(monkeypatch, op, lock):
+    for _ in range(3):
+        IN_PLACE[op](*placed(op, "values", lock))
+    monkeypatch.delattr("opspack.transfer.rows.kernels")
+    args = placed(op, "values", lock)
+    expected = by_loop(op, *args)
+    assert same_bits(IN_PLACE[op](*args), expected)
+    with pytest.raises(ValueError, match="values is in pageable host memory"):
+        IN_PLACE[op](*placed(op, "values", lambda tensor: tensor))
+
+
 def test_cuda_graph_reads_new_rows_and_count():
     pair = HostDeviceBufferPair((4, 8), device="cuda")
     dst, indices = torch.zeros(9, 8, device="cuda"), torch.tensor([7, 2, -1, 5], device="cuda")

@@ -5,12 +5,14 @@ import ctypes
 import gc
 import mmap
 import sys
+from collections import deque
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from opspack.runtime import driver
+from opspack.runtime import driver, private
 from opspack.transfer import host_memory
 
 GPU = torch.device("cuda", 0)
@@ -97,3 +99,31 @@ def test_refusals_name_the_size(gpu):
     with pytest.raises(MemoryError, match=f"{2**60:,} bytes"):
         host_memory.allocate((2**60,), torch.uint8, GPU)
     assert len(gpu.calls) == 1
+
+
+def test_storages_are_kept_until_an_event_after_their_last_use(monkeypatch):
+    events = []
+
+    def record_event():
+        events.append(event := SimpleNamespace(done=False, query=lambda: event.done))
+        return event
+
+    def use(tensor):
+        host_memory.keep_alive(torch.device("cuda", 0), tensor)
+        return StorageWeakRef(tensor.untyped_storage())
+
+    monkeypatch.setattr(host_memory, "_gathering", {})
+    monkeypatch.setattr(host_memory, "_in_use", deque())
+    monkeypatch.setattr(private, "raw_stream", lambda index: 0)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(record_event=record_event))
+    small = [use(torch.zeros(4)) for _ in range(20)]
+    pool = torch.empty(16 << 20, dtype=torch.uint8)
+    for start in range(40):
+        use(pool[start:])
+    assert len(events) == 1 and not any(storage.expired() for storage in small)
+    events[0].done = True
+    use(pool)
+    assert [storage.expired() for storage in small] == [True] * 16 + [False] * 4
+    use(torch.zeros(4))
+    assert len(events) == 2

@@ -8,6 +8,7 @@ from opspack.runtime import cuda, nvrtc
 from opspack.runtime.sources import Source
 from opspack.transfer import masked_index_put, masked_index_put_, masked_index_select_
 from tests import emulator
+from tests.conftest import CUDA
 from tests.transfer.helpers import FUNCTIONAL, IN_PLACE, arguments, by_loop, deterministic, random_bits, same_bits
 
 both_ops = pytest.mark.parametrize("op", ["put", "select"])
@@ -241,14 +242,27 @@ def test_pipeline_caps_the_grid(monkeypatch, use_pipeline, preferred_sms, blocks
 
 
 @pytest.mark.skipif(not emulator.has_nvrtc(), reason="needs NVRTC")
-@pytest.mark.parametrize(
-    ("path", "defines", "architecture"),
-    [
-        ("transfer/copy_rows.cu", {"INDEX": torch.int64, "UNIT": 16}, 90),
-        ("transfer/copy_rows.cu", {"INDEX": torch.int32, "UNIT": 1}, 75),
-        ("transfer/keep_last.cu", {"INDEX": torch.int64}, 90),
-        ("transfer/keep_last.cu", {"INDEX": torch.int32}, 75),
-    ],
-)
-def test_cuda_sources_compile(path, defines, architecture):
-    assert nvrtc.binary(Source.of(path, defines), architecture).read_bytes().startswith(b"\x7fELF")
+@pytest.mark.parametrize(("dtype", "width", "architecture"), [(torch.int64, 16, 90), (torch.int32, 1, 75)])
+def test_cuda_kernels_compile(monkeypatch, dtype, width, architecture):
+    built = set()
+
+    def compile_only(device, path, name, fields, **defines):
+        assert name.encode() in nvrtc.binary(Source.of(path, defines, fields), architecture).read_bytes()
+        built.add(name)
+        return lambda *words: None
+
+    emulator.install(monkeypatch)
+    monkeypatch.setattr(cuda, "load_kernel", compile_only)
+    table = torch.zeros(3, width, dtype=torch.uint8)
+    masked_index_put(table, torch.arange(3, dtype=dtype), table)
+    assert built == {"copy_rows", "claim_rows", "keep_last"}
+
+
+@both_ops
+@pytest.mark.parametrize("backend", ["cpu", "emulated", CUDA], indirect=True)
+def test_new_sizes_run_no_launcher(backend, monkeypatch, op):
+    for _ in range(3):
+        check(op, *arguments(op, backend))
+    monkeypatch.delattr("opspack.transfer.rows.kernels")
+    for size in 2, 17, 300:
+        check(op, *arguments(op, backend, table_rows=2 * size, size=size))

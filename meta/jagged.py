@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.types import Number
 
+from opspack.runtime import private
 from opspack.runtime.integers import is_size
 
 MAX_LEVELS = 5
@@ -28,7 +29,7 @@ def require(condition: bool, message: Callable[[], str]) -> None:
         return
     if guard_or_false(torch.sym_not(condition)):
         raise ValueError(message())
-    torch._check(condition)
+    private.check(condition)
 
 
 def _shape(tensor: Tensor) -> str:

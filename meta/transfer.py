@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from opspack.runtime import private
+
 _INDEX_DTYPES = (torch.int32, torch.int64)
 _CPU = torch.device("cpu")
 
@@ -35,7 +37,7 @@ def _check_masked(dst: Tensor, indices: Tensor, values: Tensor, count: Tensor | 
     _check_indices("indices", indices)
     name, rows = ("values", values.shape[0]) if put else ("dst", dst.shape[0])
     if (enough := rows >= indices.shape[0]) is not True:  # It is a SymBool when tracing.
-        torch._check_value(
+        private.check_value(
             enough,
             lambda: f"{name} has {rows} rows and indices has {indices.shape[0]} entries; give {name} a row for each",
         )

@@ -10,6 +10,7 @@ import torch
 
 from opspack import jagged, quantized, sparse, transfer
 from opspack.compat import adapters, errors, joining, pooled, unsupported, vectors
+from opspack.runtime import private
 
 KERNELS: dict[str, adapters.Op] = {
     "asynchronous_complete_cumsum": adapters.cumsum(jagged.asynchronous_complete_cumsum, "complete"),
@@ -139,7 +140,7 @@ def register() -> torch.library.Library:
     for schema in Path(__file__).with_name("schemas.txt").read_text(encoding="utf-8").splitlines():
         waits = [torch.Tag.cudagraph_unsafe] if schema.startswith(_WAITING) else []
         name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *waits))
-        library.impl(name, _adapted(KERNELS[name], torch._C.parse_schema(schema)), "CompositeImplicitAutograd")
+        library.impl(name, _adapted(KERNELS[name], private.parse_schema(schema)), "CompositeImplicitAutograd")
     for name in _MISSING:
         setattr(torch.ops.fbgemm, name, unsupported.function(f"torch.ops.fbgemm.{name}"))
     return library

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from opspack.compat.errors import raises_either
 from opspack.compat.vectors import is_readable
 from opspack.jagged.arguments import last_offset
+from opspack.runtime import private
 from opspack.sparse.bounds import checked
 from opspack.sparse.regroup import locate_keys, regroup, spell_permutation
 from opspack.sparse.routing import spell
@@ -23,7 +24,7 @@ _routings = WeakIdKeyDictionary()  # By tensor, so that a routing is read back f
 def _routing(tensors: Sequence[Tensor], make: Callable[[], str]) -> str:
     if any(tensor.is_inference() for tensor in tensors):  # They have no version to show a change.
         return make()
-    versions = [(id(tensor), tensor._version) for tensor in tensors]
+    versions = [(id(tensor), private.version(tensor)) for tensor in tensors]
     known = _routings.get(tensors[0])
     if known is None or known[0] != versions:
         known = _routings[tensors[0]] = versions, make(), tensors[1:]  # While they are held, their ids stay theirs.

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from opspack.runtime import private
+
 _VECTORS = {
     *("lengths", "x_lengths", "start", "offsets", "x_offsets", "a_offsets", "input_offset", "input_offsets"),
     *("output_offset", "output_offsets", "csr_seg", "indices", "indices_group", "inputs", "permute", "mask", "count"),
@@ -64,7 +66,7 @@ def weights_of(ids: Tensor, weights: Tensor | None) -> Tensor | None:
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether it has values, as it has not while a graph is traced."""
-    return type(tensor) is Tensor and not tensor.is_meta and not torch._is_functional_tensor(tensor)
+    return type(tensor) is Tensor and not tensor.is_meta and not private.is_functional(tensor)
 
 
 def values_of(lengths: Tensor, values: Tensor) -> Tensor:

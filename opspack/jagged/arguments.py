@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.types import Number
 
 from opspack.jagged.kernels.offsets import ENDLESS
+from opspack.runtime import private
 
 
 def packed(tensor: Tensor | None) -> Tensor | None:
@@ -41,7 +42,7 @@ def last_offset(offsets: Tensor) -> int:
     """Waits for the device; under `torch.compile` it is an unbacked size. The offsets must not be negative."""
     size: int = offsets[-1].item()  # type: ignore[assignment]
     if (natural := size >= 0) is not True:
-        torch._check(natural)
+        private.check(natural)
     return size
 
 

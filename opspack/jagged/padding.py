@@ -160,9 +160,8 @@ def _listed(offsets: Levels, like: Tensor) -> list[Tensor]:
     if isinstance(offsets, Tensor):
         return [offsets]
     levels = list(offsets)
-    for level in levels or [None]:
-        if not isinstance(level, Tensor):
-            meta.check_levels(offsets, like)  # It raises. The dispatcher's own error would not name the cure.
+    if not (levels and all([isinstance(level, Tensor) for level in levels])):
+        meta.check_levels(offsets, like)  # It raises. The dispatcher's own error would not name the cure.
     return levels
 
 

@@ -63,10 +63,8 @@ class Call:
         self._kernel(*self._packed.words(changed))
 
 
-def kernel(path: str, name: str, fields: Fields | None = None, /, **defines: Define) -> Any:
+def kernel(path: str, name: str, fields: Fields, /, **defines: Define) -> Call:
     """The kernel `name` of `csrc/<path>`, compiled with `defines` as macros, and ready to be called with `fields`."""
     pinned = {macro: pin(value) for macro, value in defines.items()}
-    if fields is None:
-        return load_kernel(path, name, (), **pinned)
     packed = Packed(fields)
     return Call(load_kernel(path, name, packed.paths, **pinned), packed)

@@ -96,11 +96,9 @@ class Launch:
         self._kernel(blocks, threads, *self._packed.words(changed))
 
 
-def kernel(device: torch.device, path: str, name: str, fields: Fields | None = None, /, **defines: Define) -> Any:
+def kernel(device: torch.device, path: str, name: str, fields: Fields, /, **defines: Define) -> Launch:
     """The kernel `name` of `csrc/<path>`, compiled with `defines` as macros, and ready to be launched with `fields`."""
     pinned = {macro: pin(value) for macro, value in defines.items()}
-    if fields is None:
-        return load_kernel(device, path, name, (), **pinned)
     packed = Packed(fields)
     return Launch(load_kernel(device, path, name, packed.paths, **pinned), packed)
 

@@ -53,8 +53,3 @@ def _warn_of_reference(kind: str, error: CompilerMissingError) -> None:
         where = f"{kind} for {error.ops}" if error.ops else kind
         warnings.warn(f"opspack uses its slow PyTorch reference on {where}: {error}.", RuntimeWarning, stacklevel=3)
         _warned.add((kind, error.ops))  # Last, so that a warning that is made an error is one each time.
-
-
-def address(tensor: torch.Tensor | None) -> int:
-    """A tensor as a kernel's pointer field; null for `None`."""
-    return 0 if tensor is None else tensor.data_ptr()

@@ -81,10 +81,6 @@ def upload(device: torch.device, data: bytes) -> int:
     return int(address)
 
 
-constant = functools.cache(upload)
-"""As `upload`, for data that nothing writes to."""
-
-
 def pinned(device: torch.device, size: int) -> int:
     """The address of `size` bytes of host memory that kernels on `device` can write to. They are never freed."""
     with setup(device.index) as driver:

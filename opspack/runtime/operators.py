@@ -64,7 +64,7 @@ class Operator(Generic[P, R]):
 
     def __call__(self, *args: P.args, **_: P.kwargs) -> R:
         if _is_dynamo_compiling():
-            if forward_ad._current_level >= 0:
+            if private.in_forward_ad():
                 refuse_tangents(*pytree.tree_leaves(args))
             return self.definition(*args)
         result: Any = None

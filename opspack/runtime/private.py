@@ -28,6 +28,7 @@ LIBRARY = torch._C.__file__
 dispatch_modes = torch._C._len_torch_dispatch_stack
 is_in_dispatch_mode = _python_dispatch.is_in_torch_dispatch_mode
 in_transform = torch._C._are_functorch_transforms_active
+"""Whether one of `torch.func`'s transforms is running."""
 is_jit_tracing = torch._C._is_tracing
 
 
@@ -91,14 +92,6 @@ current_node = torch._C._current_autograd_node
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
-in_transform = torch._C._are_functorch_transforms_active
-"""Whether one of `torch.func`'s transforms is running."""
-
-
-def raw_stream(device_index: int) -> int:
-    """The handle of a GPU's current stream, without the cost of a `Stream`."""
-    return torch._C._cuda_getCurrentRawStream(device_index)
-
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without its preparations for `torch.func`'s transforms."""
@@ -119,6 +112,8 @@ def requires_grad_at_any_level(tensor: Tensor) -> bool:
 
 check, check_value = torch._check, torch._check_value
 disable_dynamo = torch._disable_dynamo
+unchecked_index, unchecked_masked_index = torch.ops.aten._unsafe_index, torch.ops.aten._unsafe_masked_index
+"""Gathers for which Inductor emits no device assert."""
 is_traced_subclass = _python_dispatch.is_traceable_wrapper_subclass
 FRAGILE_MODULES = ("torch.amp.grad_scaler", "torch._inductor.cudagraph_trees")
 """An exception that passes through these leaves a `GradScaler`, or a function compiled with CUDA graphs, unusable."""

@@ -81,7 +81,7 @@ _in_use_lock = threading.Lock()
 
 def _wait_for_gpus() -> None:
     for index in range(torch.cuda.device_count()):
-        if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+        if private.has_context(index):
             torch.cuda.synchronize(index)
 
 

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
-from opspack.runtime import faults
+from opspack.runtime import faults, private
 from opspack.runtime.state_dicts import LoadsWhole, dtype_problem, memory_problem
 from opspack.transfer import host_memory, raw_file, sync
 
@@ -147,7 +146,7 @@ class HostDeviceBufferPair(LoadsWhole):
         return f"shape={list(self._host.shape)}, dtype={self._host.dtype}, device={self.contents.device}"
 
     def _sync(self, dst: Tensor, src: Tensor, rows: Rows, non_blocking: bool) -> None:
-        if not torch.compiler.is_compiling() and is_fx_symbolic_tracing() and not torch._C._len_torch_dispatch_stack():
+        if not torch.compiler.is_compiling() and private.is_fx_symbolic_tracing() and not private.dispatch_modes():
             raise NotImplementedError(
                 "fx.symbolic_trace would run a pair's sync once and leave it out of the graph; "
                 "sync outside the traced code, or use torch.compile"
@@ -175,10 +174,12 @@ class HostDeviceBufferPair(LoadsWhole):
             self._set_written(written)
 
     def _written(self) -> _Written:
-        return _Written(self._host._version != self._synced[0], self.contents._version != self._synced[1])
+        host, dev = private.version(self._host), private.version(self.contents)
+        return _Written(host != self._synced[0], dev != self._synced[1])
 
     def _set_written(self, written: _Written) -> None:
-        self._synced = (-1 if written.host else self._host._version, -1 if written.dev else self.contents._version)
+        host, dev = private.version(self._host), private.version(self.contents)
+        self._synced = (-1 if written.host else host, -1 if written.dev else dev)
 
     def _settle(self) -> None:
         """Waits for all work on the GPU, since a kernel on any stream may be writing to either side."""

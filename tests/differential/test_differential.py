@@ -22,8 +22,7 @@ CASES = {**embeddings.CASES, **jagged.CASES, **sparse.CASES, **transfer.CASES, *
 """A key is the public names that the case covers and then its variant, joined by dashes."""
 
 BUDGETS = {"cpu": 2**17, "emulated": 2**14, "cuda": 2**18}
-# The emulator's builds would double the time of the short run.
-BACKENDS = ["cpu", "emulated", CUDA] if "OPSPACK_DRAWS" in os.environ else ["cpu", CUDA]
+SHORT_EMULATION = 2  # Without `OPSPACK_DRAWS`, the emulator takes a well-formed draw and a malformed one.
 
 
 def seeds_by_style():
@@ -33,13 +32,14 @@ def seeds_by_style():
     return [range(max(start, seeds.start), min(start + DRAWS_PER_STYLE, end)) for start in starts]
 
 
-@pytest.mark.parametrize("backend", BACKENDS, indirect=True)
+@pytest.mark.parametrize("backend", ["cpu", "emulated", CUDA], indirect=True)
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("seeds", seeds_by_style(), ids=lambda seeds: f"from{seeds.start}")
 def test_agrees(request, monkeypatch, backend, name, seeds):
     kind = request.node.callspec.params["backend"]
     if kind == "emulated":
         monkeypatch.setattr(matmul, "_tiles", interpreted_tiles)
+        seeds = seeds if "OPSPACK_DRAWS" in os.environ else seeds[:SHORT_EMULATION]
     failures = []
     for seed in seeds:
         test = f"{request.node.nodeid.partition('[')[0]}[from{seed}-{name}-{kind}]"

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from opspack.runtime import cache, cpu, cuda, dispatch, driver, nvrtc
+from opspack.runtime import cache, cpu, cuda, dispatch, nvrtc
 from opspack.runtime.plans import runner
 from opspack.runtime.sources import CSRC, CompileError, CompilerMissingError, Source
 
@@ -66,17 +66,11 @@ def _load_kernel(device, path, name, fields, **defines):
     return _Kernel(Source.of(path, defines, fields), name)
 
 
-@functools.cache
-def _buffer(data):
-    return ctypes.create_string_buffer(data)
-
-
 def install(monkeypatch):
     monkeypatch.setitem(dispatch.NATIVE, "cpu", "cuda")
     monkeypatch.setattr(cuda, "load_kernel", _load_kernel)
     runner.forget()
     monkeypatch.setattr(cuda, "multiprocessors", lambda device: 2)
-    monkeypatch.setattr(driver, "constant", lambda device, data: ctypes.addressof(_buffer(data)))
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opspack.jagged import faults
+from opspack.runtime import private
 from opspack.runtime.fields import Fields, Packed
 from opspack.runtime.sources import constants
 
@@ -74,6 +75,6 @@ def take(values: Tensor, rows: Tensor, missing: int = 0) -> Tensor:
         return values.new_full((*rows.shape, *values.shape[1:]), missing)
     found = (rows >= 0)[(..., *[None] * (values.dim() - 1))]
     if values.is_cpu and statically_known_true(values.shape[0] > 0):  # Inductor's masked loads are slow there.
-        return torch.ops.aten._unsafe_index(values, [rows.clamp(min=0)]).masked_fill(~found, missing)
-    result: Tensor = torch.ops.aten._unsafe_masked_index(values, found, [rows], missing)
+        return private.unchecked_index(values, [rows.clamp(min=0)]).masked_fill(~found, missing)
+    result: Tensor = private.unchecked_masked_index(values, found, [rows], missing)
     return result

@@ -20,7 +20,7 @@ KEYS = 8
 
 def _keyed(b):
     """The segments as keys of equal batch size."""
-    return torch.randperm(KEYS, device=b.device), b.lengths.view(KEYS, -1), b.ids(), None, b.rows
+    return torch.randperm(KEYS, device=b.device).int(), b.lengths.view(KEYS, -1), b.ids(), None, b.rows
 
 
 SMALL_CALLS = {
@@ -62,8 +62,10 @@ def test_small_calls(take_turns, fbgemm, device, way, name):
         torch.compiler.reset()
         functions = {own: torch.compile(function, fullgraph=True, dynamic=True) for own, function in functions.items()}
         try:
-            functions["fbgemm"](*drawn[0])
-        except torch._dynamo.exc.TorchDynamoException:  # Not all of its ops compile with dynamic sizes.
+            for given in drawn:
+                functions["fbgemm"](*given)
+        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit):
+            # Not all of its ops compile with dynamic sizes.
             del functions["fbgemm"]
     bind = _with_backward if way == "with backward" else lambda function, given: functools.partial(function, *given)
     take_turns(f"small calls, {way}", name, {own: [bind(f, given) for given in drawn] for own, f in functions.items()})

@@ -30,6 +30,7 @@ from opspack.jagged import (
     nested_to_jagged,
     offsets_range,
 )
+from opspack.jagged.batch import Jagged
 from opspack.quantized import (
     FloatToFused8BitRowwiseQuantized,
     FloatToFusedNBitRowwiseQuantizedSBHalf,
@@ -78,6 +79,7 @@ __all__ = [
     "Fused8BitRowwiseQuantizedToFloatOrHalf",
     "FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf",
     "HostDeviceBufferPair",
+    "Jagged",
     "QuantizedTableBatchedEmbedding",
     "RowGradient",
     "RowTracker",

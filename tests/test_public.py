@@ -48,6 +48,10 @@ HostDeviceBufferPair.save(path)
 HostDeviceBufferPair.sync_to_device(rows=None, non_blocking=False)
 HostDeviceBufferPair.sync_to_host(rows=None, non_blocking=False)
 HostDeviceBufferPair.wait()
+Jagged(values, offsets, weights=None)
+Jagged.offsets
+Jagged.values
+Jagged.weights
 QuantizedTableBatchedEmbedding(tables, formats, feature_table_map=None, pooling='sum', bounds='raise', output_dtype=torch.float32, device=None, *, row_alignment=4)
 QuantizedTableBatchedEmbedding.dequantize(name, dtype=torch.float32)
 QuantizedTableBatchedEmbedding.formats

@@ -1,10 +1,11 @@
 """What the optimizers share: stepping, and updating in backward."""
 
+import contextlib
 import functools
 import gc
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -101,16 +102,21 @@ class RowOptimizer(torch.optim.Optimizer):
                     state.take_over(entry or {})
                     self.state[parameter] = state.live(entry)
 
+    def _prepare(self, due: list[tuple[Tensor, Any]]) -> list[Callable[[], None]]:
+        """Does all of a step that may raise, and returns the rest, which alone changes anything."""
+        updates = []
+        for parameter, group in due:
+            state = self._states[parameter]
+            if state.follow(parameter):
+                self.state[parameter] = state.live(self.state[parameter])
+            assert parameter.grad is not None
+            updates.append(state.prepare(parameter, parameter.grad, group))
+        return updates
+
     def _update(self, due: list[tuple[Tensor, Any]], frees: bool = False) -> None:
         """If it raises, no parameter has changed, and it can be called again. Ctrl-C takes effect as it ends."""
         with faults.postponed():
-            updates = []
-            for parameter, group in due:
-                state = self._states[parameter]
-                if state.follow(parameter):
-                    self.state[parameter] = state.live(self.state[parameter])
-                assert parameter.grad is not None
-                updates.append(state.prepare(parameter, parameter.grad, group))
+            updates = self._prepare(due)
             with interrupts.Deferred():
                 for update in updates:
                     update()
@@ -138,12 +144,19 @@ class RowOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         faults.poll_before_step()
+        self._update(self._due())
+        return loss
+
+    def _rehearse(self) -> None:
+        """Raises what a step would, and changes nothing."""
+        self._prepare(self._due())
+
+    def _due(self) -> list[tuple[Tensor, Any]]:
         self._follow()
         due = [(p, group) for group in self.param_groups for p in group["params"] if p.grad is not None]
         if self._in_backward:
             self._refuse_misuse([parameter for parameter, _ in due])
-        self._update(due)
-        return loss
+        return due
 
     # A table's step is already two fused kernels, and tracing would specialise on the rate.
     _wrapped_step = private.disable_dynamo(torch.optim.Optimizer.profile_hook_step(_step))
@@ -166,8 +179,15 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies into the existing state, by table name, or raises and changes nothing."""
+        with self._loading(state_dict):
+            pass
+
+    @contextlib.contextmanager
+    def _loading(self, state_dict: dict[str, Any]) -> Iterator[None]:
+        """Checks as the block starts, and loads as it ends."""
         self._follow()
-        checkpoint.load(self, self._states, state_dict)
+        with checkpoint.hooked(self, state_dict) as saved, checkpoint.loading(self, self._states, saved):
+            yield
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow()

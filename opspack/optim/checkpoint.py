@@ -1,6 +1,8 @@
 """The optimizers' state dicts: `step`, and for tables `seed` and `tables.<name>.<state>`."""
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -31,25 +33,36 @@ def save(optimizer: Optimizer, states: dict[Tensor, State]) -> dict[str, Any]:
         optimizer.state = live
 
 
-def load(optimizer: Optimizer, states: dict[Tensor, State], state_dict: dict[str, Any]) -> None:
-    """Copies into the existing state, by table name, or raises and changes nothing.
-
-    torch's own version would cast the state to the parameter's dtype, and would replace tensors that a CUDA graph has
-    captured.
-    """
+@contextlib.contextmanager
+def hooked(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Runs the optimizer's hooks around a load, and gives the state dict that they want loaded."""
     state_dict = state_dict.copy()
     pre_hooks, post_hooks = private.load_hooks(optimizer)
     for pre_hook in pre_hooks:
         state_dict = pre_hook(optimizer, state_dict) or state_dict
-    saved_groups = state_dict["param_groups"]
-    sizes, saved_sizes = (
-        [len(group["params"]) for group in groups] for groups in (optimizer.param_groups, saved_groups)
-    )
+    yield state_dict
+    for post_hook in post_hooks:
+        post_hook(optimizer)
+
+
+def check_group_sizes(own_groups: list[dict[str, Any]], saved_groups: list[dict[str, Any]]) -> None:
+    sizes, saved_sizes = ([len(group["params"]) for group in groups] for groups in (own_groups, saved_groups))
     if sizes != saved_sizes:
         raise ValueError(
             f"state_dict has groups of {saved_sizes} parameters but the optimizer has {sizes}; "
             "build the optimizer over the same parameters as were saved"
         )
+
+
+@contextlib.contextmanager
+def loading(optimizer: Optimizer, states: dict[Tensor, State], state_dict: dict[str, Any]) -> Iterator[None]:
+    """Checks as the block starts. As it ends, unless by an error, copies into the existing state, by table name.
+
+    torch's own load would cast the state to the parameter's dtype, and would replace tensors that a CUDA graph has
+    captured.
+    """
+    saved_groups = state_dict["param_groups"]
+    check_group_sizes(optimizer.param_groups, saved_groups)
     copies = []
     for group, saved_group in zip(optimizer.param_groups, saved_groups, strict=True):
         if "format_version" not in saved_group:
@@ -61,6 +74,7 @@ def load(optimizer: Optimizer, states: dict[Tensor, State], state_dict: dict[str
             # Distributed checkpoint leaves out the state of frozen parameters.
             if parameter.requires_grad or key in state_dict["state"]:
                 copies += _pair_up(states[parameter], key, state_dict["state"].get(key, {}))
+    yield
     for state in states.values():
         state.release()
     with torch.no_grad():
@@ -68,8 +82,6 @@ def load(optimizer: Optimizer, states: dict[Tensor, State], state_dict: dict[str
             with torch.inference_mode(view.is_inference()):
                 view.copy_(value)
         _load_options(optimizer.param_groups, saved_groups)
-    for post_hook in post_hooks:
-        post_hook(optimizer)
 
 
 def _pair_up(state: State, key: Any, saved: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:

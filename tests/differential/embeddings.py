@@ -133,7 +133,7 @@ def train(module, optimizer, side, batch):
     return results
 
 
-def _training(name, draw):
+def _training(name, draw, wrap=lambda optimizer: optimizer):
     host = name is None
     name = draw.option("host optimizer", ["RowwiseAdagrad", *OPTIMIZERS]) if host else name
     model = Model.of(draw)
@@ -150,7 +150,7 @@ def _training(name, draw):
 
     def run(side):
         module = build(side.device)
-        optimizer = getattr(opspack.optim, name)(module.parameters(), lr=lr, **options)
+        optimizer = wrap(getattr(opspack.optim, name)(module.parameters(), lr=lr, **options))
         results = []
         for batch, wanted in zip(batches, ahead, strict=True):
             if wanted:
@@ -168,4 +168,5 @@ CASES = {
     "TableBatchedEmbedding-host": partial(_training, None),
     "RowGradient": _gradient,
     **{name: partial(_training, name) for name in OPTIMIZERS},
+    "Combined": partial(_training, "Adam", wrap=opspack.optim.Combined),
 }

@@ -131,7 +131,9 @@ def sort(
     indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None, spec: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     layout = Layout.of(spec)
-    output_shape(layout, indices, offsets, per_sample_weights, indices.device)
+    rows, width = output_shape(layout, indices, offsets, per_sample_weights, indices.device)
+    if layout.unit:
+        _check_count(f"pieces of {layout.unit} elements in the output", rows * (width // layout.unit))
     return empty_sorted_for(layout, indices, per_sample_weights)
 
 
@@ -164,6 +166,8 @@ def _check_gradient(gradient: list[Tensor], layout: Layout, device: torch.device
     _expect("output_grad", output_grad, FLOATS, (None, layout.width), device)
     _check_count("accumulated bags", output_grad.shape[0] * (len(layout.feature_tables) if layout.pooled else 1))
     _check_sorted(lookups, len(layout.tables), device)
+    if layout.unit:
+        _expect_contiguous(output_grad=output_grad)
     for factor in gradient[4:]:
         _expect("factor", factor, _FLOAT32, (), device)
 
@@ -189,7 +193,8 @@ def update(
     _check_gradient(gradient, layout, device)
     if rule not in RULES:
         raise ValueError(f"rule must be one of {list(RULES)}, got {rule!r}")
-    sizes = [layout.numel] * len(RULES[rule].element_states) + [layout.total_rows] * len(RULES[rule].row_states)
+    sizes = [layout.trained_numel] * len(RULES[rule].element_states)
+    sizes += [layout.trained_rows] * len(RULES[rule].row_states)
     if len(state) != 1 + len(sizes):
         raise ValueError(f"state must hold the counters and {len(sizes)} more for {rule}, got {len(state)} tensors")
     _expect("counters", state[0], (torch.int64,), (2,), device)

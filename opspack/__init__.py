@@ -58,6 +58,8 @@ from opspack.sparse import (
     regroup_keyed_tensor,
     segment_sum_csr,
 )
+from opspack.tbe.embedding_dict import EmbeddingDict
+from opspack.tbe.features import Feature
 from opspack.tbe.gradient import RowGradient
 from opspack.tbe.layout import Table
 from opspack.tbe.module import TableBatchedEmbedding
@@ -74,6 +76,8 @@ __version__ = "0.1.0"
 _tag_with_sources()
 
 __all__ = [
+    "EmbeddingDict",
+    "Feature",
     "FloatToFused8BitRowwiseQuantized",
     "FloatToFusedNBitRowwiseQuantizedSBHalf",
     "Fused8BitRowwiseQuantizedToFloatOrHalf",

@@ -9,6 +9,7 @@ import torch
 from expecttest import assert_expected_inline
 
 import opspack
+from opspack.tbe.base import TableModule
 
 
 def describe(name, function):
@@ -23,7 +24,8 @@ def public(module):
             yield from (f"{name}.{line}" for line in public(value))
             continue
         yield name if value is opspack.RowGradient else describe(name, value)
-        for member in sorted(vars(value)) if inspect.isclass(value) else ():
+        bases = [base for base in getattr(value, "__mro__", ()) if base is value or base is TableModule]
+        for member in sorted({member for base in bases for member in vars(base)}):
             if not member.startswith("_") and member != "extra_repr":
                 found = getattr(value, member)
                 yield describe(f"{name}.{member}", found) if callable(found) else f"{name}.{member}"

@@ -11,9 +11,9 @@
 #include "common/base.h"
 
 constexpr int kMaxRegisters = 4096;
-constexpr int kMaxTensors = 128;  // Arguments and allocations together.
+constexpr int kMaxTensors = 256;  // Arguments and allocations together.
 constexpr int kMaxDims = 16;
-constexpr int kMaxFields = 128;
+constexpr int kMaxFields = 256;
 
 // `a` and `b` are registers from kAdd on. A guard has the register `a` and the number `b`, and a constant is `a`.
 enum Opcode {

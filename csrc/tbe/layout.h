@@ -9,7 +9,7 @@ struct alignas(16) Table {
   i64 first_row;  // Its first row among the rows of all tables.
   u32 rows;
   i32 dim;
-  i32 first_feature;  // Its features are Layout::by_table[first_feature, end_feature).
+  i32 first_feature;  // Its features, unless it is frozen, are Layout::by_table[first_feature, end_feature).
   i32 end_feature;
 };
 
@@ -20,7 +20,7 @@ struct alignas(16) Feature {
   i32 column;  // Where it starts in a row of the output.
   i32 table;
   i32 first_task;  // Its first entry in Layout::task_features.
-  i32 unused;
+  i32 padding;     // A row that it reads but does not train, or -1.
 };
 
 struct Layout {

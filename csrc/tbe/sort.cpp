@@ -1,6 +1,6 @@
 // Sorts the lookups of each table by row on the CPU: a stable radix sort over only the bits that the table needs.
 // Small tables are sorted side by side, a thread each; a large one is sorted by all threads.
-// Macros: INDEX and OFFSET (types); POOLED, MEAN and WEIGHTED (0 or 1).
+// Macros: INDEX and OFFSET (types); POOLED, MEAN, WEIGHTED and PADDED (0 or 1); UNIT (see sorted.h).
 #include <memory>
 
 #include "common/cpu.h"
@@ -36,10 +36,9 @@ void write_entries(const SortArgs& a, const Table& table, Buffer target, int thr
         const Range bag = a.lookups.bag(feature * batch + sample);
         const float factor = MEAN ? 1.0f / float(bag.size()) : 1.0f;
         for (u32 position = bag.begin; position < bag.end; ++position) {
-          const u64 id = i64(a.lookups.ids[position]);
           const u32 at = before + position - lookups.begin;
-          target.entries[at] = {id < table.rows ? u32(id) : kNoRow,
-                                POOLED ? u32(sample * a.layout.feature_count + feature) : position};
+          target.entries[at] = {trained_row<PADDED>(a.layout, feature, table.rows, a.lookups.ids[position]),
+                                source_of<POOLED, UNIT>(a.layout, feature, sample, position)};
           if (kScaled) target.scales[at] = WEIGHTED ? a.lookups.weights[position] * factor : factor;
         }
       }

@@ -4,7 +4,8 @@
 // digit; then `tbe_sort_move` and `tbe_sort_count` take turns. No block waits for another: a block finds its places by
 // adding up the counts of the other tiles, which are also summed by bundle to keep that short.
 // A small batch takes one launch of `tbe_sort_small`, with a block per table.
-// Macros: INDEX and OFFSET (types); POOLED, MEAN and WEIGHTED (0 or 1); SMALL picks the kernels to compile.
+// Macros: INDEX and OFFSET (types); POOLED, MEAN, WEIGHTED and PADDED (0 or 1); UNIT (see sorted.h);
+// SMALL picks the kernels to compile.
 #define SCALED (MEAN || WEIGHTED)
 #include "tbe/sort_tile.cuh"
 
@@ -81,8 +82,8 @@ INLINE void write_entries(const SortArgs& a, int feature, u32 rows, Range part, 
 #pragma unroll
     for (int k = 0; k < kAtOnce; ++k) {
       if (first + k * kWarp >= part.end) break;
-      const u32 row = u64(ids[k]) < rows ? u32(ids[k]) : kNoRow, at = positions[k] - part.begin;
-      target.entries[at] = {row, POOLED ? samples[k] * u32(a.layout.feature_count) + feature : positions[k]};
+      const u32 row = trained_row<PADDED>(a.layout, feature, rows, ids[k]), at = positions[k] - part.begin;
+      target.entries[at] = {row, source_of<POOLED, UNIT>(a.layout, feature, samples[k], positions[k])};
       if (row != kNoRow) tally(row);
       if (SCALED) {
         const float factor =

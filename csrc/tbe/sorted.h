@@ -5,7 +5,7 @@
 
 struct alignas(8) Entry {
   u32 row;
-  u32 source;  // Pooled: sample * features + feature. Unpooled: the position of the lookup.
+  u32 source;  // Pooled: sample * features + feature. Unpooled: the position of the lookup. But see `source_of`.
 };
 
 // A table's entries. Padding and bad ids have none, so a gap may follow.
@@ -18,6 +18,22 @@ struct Sorted {
   float* scales;   // What each entry's gradient is multiplied by, or null for 1.
   Segment* segments;
 };
+
+// The source of a lookup. With a `Unit`, it is where the lookup's output starts, counted in so many elements.
+template <bool Pooled, u32 Unit>
+INLINE u32 source_of(const Layout& layout, int feature, u32 sample, u32 position) {
+  if constexpr (Unit == 0) {
+    return Pooled ? sample * u32(layout.feature_count) + feature : position;
+  } else {
+    return (Pooled ? sample : position) * (u32(layout.width) / Unit) + layout.features[feature].column / Unit;
+  }
+}
+
+// The row that `id` trains, or kNoRow.
+template <bool Padded>
+INLINE u32 trained_row(const Layout& layout, int feature, u32 rows, i64 id) {
+  return u64(id) < rows && !(Padded && id == layout.features[feature].padding) ? u32(id) : kNoRow;
+}
 
 // The bits that the rows of a table need.
 INLINE int row_bits(u32 rows) {

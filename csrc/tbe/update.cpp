@@ -124,7 +124,8 @@ CPU_KERNEL(tbe_update, Update) {
   i64 next = 0;
   parallel_for(threads, threads, [&](i64 worker) {
     for (u64 task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks.size();) {
-      run_task(a, step, tasks[task], reinterpret_cast<float*>(&buffers[worker * vectors]));
+      float* buffer = reinterpret_cast<float*>(&buffers[worker * vectors]);
+      run_task(a, a.step_for(step, tasks[task].table), tasks[task], buffer);
     }
   });
 }

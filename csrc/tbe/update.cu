@@ -79,6 +79,7 @@ static_assert(kWindow < 256);
 template <int V>
 struct ChunkUpdate {
   const UpdateArgs& a;
+  const int table_number;
   const Table table;
   const Segment segment;
   const Chunks chunks;
@@ -140,7 +141,7 @@ struct ChunkUpdate {
   // The runs [first, end) of the window that are short, a lane group each.
   INLINE void update_short_runs(u32 begin, u32 first, u32 end) const {
     const u32 group = lane_id() >> group_bits(table.dim), groups = kWarp >> group_bits(table.dim);
-    const Step step = *a.step;
+    const Step step = a.u.step_for(*a.step, table_number);
     for (u32 base = first; base < end; base += groups) {
       const u32 run = lesser(base + group, end - 1), start = window.run_starts[run];
       const u32 length = window.run_starts[run + 1] - start;
@@ -174,7 +175,7 @@ struct ChunkUpdate {
     }
     const u32 parts = end_chunk - first_chunk;
     u32 part = chunk - first_chunk;
-    const Step step = *a.step;
+    const Step step = a.u.step_for(*a.step, table_number);
     Target target{in_first_group(), row, segment.start + begin + start,
                   parts > 1 ? partial(first_chunk, part) : nullptr};
     deliver<V>(a.u, step, table, target, [&](auto lane) {
@@ -251,7 +252,7 @@ CUDA_KERNEL(tbe_update, UpdateArgs, kThreads, kBlocks) {
   }
   with_vector(alignment, [&](auto vector) {
     ChunkUpdate<decltype(vector)::kValue>{
-        a, table, a.u.sorted.segments[number], chunks, chunk - chunks.first, windows[warp_id()]}
+        a, int(number), table, a.u.sorted.segments[number], chunks, chunk - chunks.first, windows[warp_id()]}
         .run();
   });
 }

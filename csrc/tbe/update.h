@@ -1,5 +1,5 @@
 // What the CPU and CUDA update kernels share: their arguments, and stochastic rounding.
-// Macros: WEIGHT and GRAD (types); RULE (of rules.h); POOLED, SCALED, STOCHASTIC and CACHED (0 or 1).
+// Macros: WEIGHT and GRAD (types); RULE (of rules.h); POOLED, SCALED, STOCHASTIC, LR_SCALED and CACHED (0 or 1).
 #pragma once
 
 #include "tbe/cache_view.h"
@@ -31,9 +31,15 @@ struct Update {
   float* row_state;
   const Settings* settings;
   Counters* counters;
+  const float* lr_scales;  // Of each table, if LR_SCALED.
 #if CACHED
   CachedRows<WEIGHT> cache;
 #endif
+
+  INLINE Step step_for(Step step, i64 table) const {
+    if (LR_SCALED) step.lr *= lr_scales[table];
+    return step;
+  }
 
   // `entry` is where the row's entries start.
   INLINE RowData data_of(const Table& table, u32 row, u32 entry) const {

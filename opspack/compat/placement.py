@@ -44,9 +44,9 @@ class _PartialCache(row_cache.RowCache):
 
     uncached: Tensor
 
-    def admit(self, lookups: Lookups, prefetching: bool = False) -> None:
+    def admit(self, layout: Layout, lookups: Lookups, prefetching: bool = False) -> None:
         indices = lookups.indices.masked_fill(_flag_ids(self.uncached, lookups.indices, lookups.offsets), -1)
-        super().admit(lookups._replace(indices=indices), prefetching)
+        super().admit(layout, lookups._replace(indices=indices), prefetching)
 
 
 class _WeightsGradient(torch.autograd.Function):

@@ -31,8 +31,8 @@ from opspack.optim.group import check_options
 from opspack.sparse.bounds import checked
 from opspack.sparse.select import spread, upload
 from opspack.tbe import variable_batch
+from opspack.tbe.base import ddp_awaits
 from opspack.tbe.layout import Layout, make_spec
-from opspack.tbe.module import ddp_awaits
 from opspack.tbe.rules import RULES
 from opspack.tbe.variable_batch import BatchSizes
 

@@ -18,18 +18,20 @@ from opspack.optim.state import State
 from opspack.runtime import faults, interrupts, private
 from opspack.runtime.eager import unobserved
 from opspack.runtime.private import outside_dynamo
+from opspack.tbe.base import IN_BACKWARD_HOOKS
 from opspack.tbe.checkpoint import refuse_view_among, refuse_views
 from opspack.tbe.gradient import fit_half_tables
-from opspack.tbe.module import IN_BACKWARD_HOOKS
 from opspack.tbe.parts import CLAMPED
+from opspack.tbe.table_options import keep_table_options
 
-_OWN_HOOKS = {id(refuse_views), id(fit_half_tables)}  # Only stock optimizers need these.
+_OWN_HOOKS = {id(refuse_views), id(fit_half_tables), id(keep_table_options)}  # Only stock optimizers need these.
 
 
 class RowOptimizer(torch.optim.Optimizer):
     """Applies the rule `_rule` of `opspack.tbe.rules` to tables, in fused kernels, and to dense parameters."""
 
     _rule: ClassVar[str]
+    _knows_tables = True  # It honours their `lr_scale` and `trainable`.
 
     def __init__(self, params: ParamsT, in_backward: bool, **defaults: Any) -> None:
         check_options(defaults)

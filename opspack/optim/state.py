@@ -91,8 +91,9 @@ class State:
             raise TypeError(
                 f"params must be real floating-point tensors, got {parameter.dtype}; use torch.optim for it"
             )
-        rows = Layout.of(self.spec).total_rows if self.spec else len(_as_rows(parameter))
-        shapes = [parameter.shape] * len(RULES[rule].element_states) + [(rows,)] * len(RULES[rule].row_states)
+        rows = Layout.of(self.spec).trained_rows if self.spec else len(_as_rows(parameter))
+        elements = (Layout.of(self.spec).trained_numel,) if self.spec else parameter.shape
+        shapes = [elements] * len(RULES[rule].element_states) + [(rows,)] * len(RULES[rule].row_states)
         dtype = torch.promote_types(parameter.dtype, torch.float32)
         self.on_host: bool = getattr(parameter, placement.HOST_ATTRIBUTE, False)
         self._cache = row_cache.find(parameter)  # Held, so that cached state outlives the module.
@@ -126,8 +127,10 @@ class State:
         views["seed"] = counters[1]
         layout = Layout.of(self.spec)
         for name, flat in named:
-            pieces = layout.split_rows(flat) if name in rule.row_states else layout.split(flat)
-            views |= {checkpoint.key(table.name, name): view for table, view in zip(layout.tables, pieces, strict=True)}
+            pieces = layout.split_rows(flat) if name in rule.row_states else None
+            for number in layout.trained:
+                view = layout.view(flat, number) if pieces is None else pieces[number]
+                views[checkpoint.key(layout.tables[number].name, name)] = view
         return views
 
     def live(self, entry: dict[str, Any] | None = None) -> LiveState:
@@ -269,12 +272,14 @@ class State:
             # Replicas share a dense gradient but perhaps not a seed, and must round alike.
             counters = torch.stack([step.number, step.number * 0]) if touched is None else self.buffers[0]
             flags = None if touched is None else layout.split_rows(touched)
-            for number, table in enumerate(layout.tables):
+            for number in layout.trained:
+                table = layout.tables[number]
                 stored, g = layout.view(weight, number), layout.view(grad, number)
                 rows = ((g != 0).any(1) if flags is None else flags[number]).nonzero()[:, 0]
                 states = [views[checkpoint.key(table.name, name)] for name in rule.element_states + rule.row_states]
                 noise = counters if stochastic else None
-                update_rows(rule, step, stored, states, rows, g[rows].float(), noise, layout.first_rows[number])
+                own = step._replace(lr=step.lr * table.lr_scale)
+                update_rows(rule, own, stored, states, rows, g[rows].float(), noise, layout.first_rows[number])
 
 
 def _clamped(grad: Tensor, limit: float | None) -> Tensor:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opspack.runtime import private
 from opspack.runtime.sources import constants
 from opspack.tbe.layout import Layout
 
@@ -77,6 +78,11 @@ def make_spec(layout: Layout, formats: str | Mapping[str, str], row_alignment: i
         raise ValueError(f"row_alignment is {row_alignment!r}; use one of {', '.join(map(str, _ROW_ALIGNMENTS))}")
     names = ",".join(format.name for format in choose_formats(layout, formats))
     return PackedLayout.of(f"{_SPEC_VERSION};{row_alignment};{names};{layout.spec}").spec
+
+
+@private.called_while_tracing
+def plain_spec(spec: str) -> str:
+    return PackedLayout.of(spec).plain.spec
 
 
 class PackedLayout:

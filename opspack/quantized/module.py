@@ -1,4 +1,4 @@
-"""`QuantizedTableBatchedEmbedding`."""
+"""`QuantizedTableBatchedEmbedding`, and its variant that takes features by name."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from opspack.quantized import checkpoint, codec, lookup, update
-from opspack.quantized.layout import PackedLayout, make_spec, name_output_dtype
+from opspack.quantized.layout import PackedLayout, make_spec, name_output_dtype, plain_spec
 from opspack.quantized.packed import check_label
 from opspack.runtime.pages import prefer_huge
 from opspack.runtime.state_dicts import LoadsWhole, apart, memory_problem, separate
 from opspack.tbe import checkpoint as plain_checkpoint
+from opspack.tbe import features as by_name
 from opspack.tbe import layout as plain_layout
 from opspack.tbe import symbolic, views
+from opspack.tbe.base import TableModule
+from opspack.tbe.embedding_dict import EmbeddingDict
 from opspack.tbe.layout import FLOATS, Layout, Table
-from opspack.tbe.module import TableBatchedEmbedding
 
 _HUGE_FROM = 4 << 20  # Bytes. Packed rows are short, so even small tables miss the TLB on ordinary pages.
 
@@ -60,27 +62,31 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
 
     @classmethod
     def from_float(
-        cls, module: TableBatchedEmbedding, formats: str | Mapping[str, str], **options: Any
+        cls, module: TableModule, formats: str | Mapping[str, str], **options: Any
     ) -> "QuantizedTableBatchedEmbedding":
         """Quantizes a trained module, a few rows at a time, so that only the result takes memory.
 
-        `options` are the constructor's, and default to the module's own. Pass `device` to serve on another.
+        `options` are the constructor's, and default to the module's own. Pass `device` to serve on another. The
+        result of an `EmbeddingDict` takes and returns what that does.
         """
         module = getattr(module, "_orig_mod", module)  # It may be compiled.
-        if not isinstance(module, TableBatchedEmbedding):
+        if not isinstance(module, TableModule):
             raise TypeError(
-                f"module must be a TableBatchedEmbedding, got {type(module).__name__}; "
-                "convert nn.EmbeddingBags with TableBatchedEmbedding.from_embedding_bags"
+                f"module must be a TableBatchedEmbedding or an EmbeddingDict, got {type(module).__name__}; "
+                "convert nn.EmbeddingBags with TableBatchedEmbedding.from_embedding_bags or EmbeddingDict.from_modules"
             )
         plain = module._layout
-        defaults = {
-            "feature_table_map": plain.feature_tables,
-            "pooling": plain.pooling,
+        defaults: dict[str, Any] = {
             "bounds": plain.bounds,
             "output_dtype": module.output_dtype or module.weight.dtype,
             "device": module.weight.device,
         }
-        result = cls(plain.tables, formats, **{**defaults, **options})
+        kind: Callable[..., QuantizedTableBatchedEmbedding] = cls
+        if isinstance(module, EmbeddingDict):
+            kind, defaults["features"] = QuantizedEmbeddingDict, module.features
+        else:
+            defaults |= {"feature_table_map": plain.feature_tables, "pooling": plain.pooling}
+        result = kind(plain.tables, formats, **{**defaults, **options})
         layout, sources = result._layout, plain.split(module._settled_weight())  # A cache is emptied only once.
         for number, (source, format, size) in enumerate(zip(sources, layout.formats, layout.row_bytes, strict=True)):
             target = layout.view(result.weight, number)
@@ -94,14 +100,29 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
             return symbolic.call(self, "_look_up_batch", indices, offsets, per_sample_weights)
         return self._look_up_batch(indices, offsets, per_sample_weights)
 
-    def _look_up_batch(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None) -> Tensor:
+    def lookup(self, name: str, ids: Tensor) -> Tensor:
+        """The values of the rows `ids` of a table, as `[*ids.shape, dim]`."""
+        return symbolic.call(self, "_look_up_rows", name, ids)
+
+    def matrix(self, name: str) -> Tensor:
+        """The values of a whole table, as a new `[rows, dim]` tensor."""
+        return symbolic.call(self, "_look_up_rows", name)
+
+    def _look_up_rows(self, name: str, *ids: Tensor) -> Tensor:
+        return by_name.look_up_rows(self._look_up_batch, self._plain_spec, name, self.weight.device, *ids)
+
+    def _look_up_batch(
+        self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None, call: str = "", _: bool = False
+    ) -> Tensor:
+        """As `features.Run`."""
         if per_sample_weights is not None and per_sample_weights.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
                 "QuantizedTableBatchedEmbedding has no gradient, but per_sample_weights has requires_grad=True; "
                 "call it under torch.no_grad(), or pass per_sample_weights.detach()"
             )
         weight: Any = self._buffers["weight"]  # `self.weight` takes a tenth of a small call.
-        return lookup.op(weight, indices, offsets, per_sample_weights, self._spec, name_output_dtype(self.output_dtype))
+        dtype = name_output_dtype(self.output_dtype)
+        return lookup.op(weight, indices, offsets, per_sample_weights, self._spec + call, dtype)
 
     def update_rows(self, name: str, rows: Tensor, values: Tensor) -> None:
         """Quantizes `[N, dim]` float `values` and writes them to `[N]` `rows` of a table, in place.
@@ -148,7 +169,14 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         plain, formats = self._layout.plain, self.formats
         shown = [f"{table.name}: {table.rows} x {table.dim} {formats[table.name]}" for table in plain.tables[:4]]
         more = [f"and {len(plain.tables) - 4} more"] if len(plain.tables) > 4 else []
-        return f"[{', '.join(shown + more)}], features={len(plain.feature_tables)}, pooling={plain.pooling!r}"
+        return f"[{', '.join(shown + more)}], {self._describe_features()}"
+
+    def _describe_features(self) -> str:
+        return f"features={len(self._layout.plain.feature_tables)}, pooling={self._layout.plain.pooling!r}"
+
+    @property
+    def _plain_spec(self) -> str:
+        return plain_spec(self._spec)
 
     @property
     def _fx_root(self) -> "QuantizedTableBatchedEmbedding":
@@ -225,6 +253,39 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
                 for chunk in codec.chunks(len(table), size):
                     table[chunk, :size] = packed[chunk, :size]
                     table[chunk, size:] = 0
+
+
+class QuantizedEmbeddingDict(QuantizedTableBatchedEmbedding):
+    """What `from_float` makes of an `EmbeddingDict`."""
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        formats: str | Mapping[str, str],
+        features: Mapping[str, by_name.Feature | str],
+        bounds: str = "raise",
+        output_dtype: torch.dtype = torch.float32,
+        device: torch.device | str | int | None = None,
+        *,
+        row_alignment: int = 4,
+    ) -> None:
+        super().__init__(tables, formats, None, "sum", bounds, output_dtype, device, row_alignment=row_alignment)
+        self._features = by_name.spell(self._layout.plain.tables, features)
+
+    def forward(self, batch: Any) -> dict[str, Tensor]:  # type: ignore[override]
+        """Looks up features, with the argument and the result of `EmbeddingDict.forward`."""
+        return symbolic.call(self, "_look_up_features", batch)
+
+    def _look_up_features(self, batch: Any) -> dict[str, Tensor]:
+        return by_name.look_up(self._look_up_batch, self._plain_spec, self._features, batch, self.weight.device)
+
+    @property
+    def features(self) -> dict[str, by_name.Feature]:
+        """The features by name, in a new dict."""
+        return by_name.described(self._layout.plain, self._features)
+
+    def _describe_features(self) -> str:
+        return f"features={len(self.features)}"
 
 
 def _allocate(size: int, device: torch.device | str | int | None) -> Tensor:

@@ -9,9 +9,9 @@ from opspack.quantized import codec
 from opspack.quantized.layout import Format, choose_formats
 from opspack.quantized.packed import label
 from opspack.tbe import observers
+from opspack.tbe.base import TableModule
 from opspack.tbe.host import placement, row_cache
 from opspack.tbe.layout import Layout
-from opspack.tbe.module import TableBatchedEmbedding
 from opspack.transfer.host_memory import wait_for
 
 
@@ -28,10 +28,11 @@ class RowTracker:
             and not 1.
     """
 
-    def __init__(self, module: TableBatchedEmbedding, *, scan: bool = False) -> None:
-        if not isinstance(module, TableBatchedEmbedding):
+    def __init__(self, module: TableModule, *, scan: bool = False) -> None:
+        if not isinstance(module, TableModule):
             raise TypeError(
-                f"module must be a TableBatchedEmbedding, got {type(module).__name__}; pass the trained one"
+                f"module must be a TableBatchedEmbedding or an EmbeddingDict, got {type(module).__name__}; "
+                "pass the trained one"
             )
         self._module, self._layout, weight = module, module._layout, module.weight
         self._changed = observers.ChangedRows(weight, self._layout)

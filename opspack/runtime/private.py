@@ -77,6 +77,12 @@ def storage_users(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
+def nested_like(nested: Any, values: Tensor) -> Tensor:
+    """Other values in the segments of a jagged tensor, with what it knows of their lengths. It never waits."""
+    known = {"min_seqlen": nested._maybe_min_seqlen, "max_seqlen": nested._maybe_max_seqlen}
+    return torch.nested.nested_tensor_from_jagged(values, nested.offsets(), **known)
+
+
 def schema_of(op: Any) -> torch.FunctionSchema:
     """Of an overload, or of a `custom_op`."""
     return getattr(op, "_opoverload", op)._schema  # type: ignore[no-any-return]
@@ -91,6 +97,12 @@ current_node = torch._C._current_autograd_node
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def has_hooks(module: nn.Module, parameter: Tensor) -> bool:
+    """Whether any runs around the module's forward or backward, or on the parameter's gradient."""
+    around = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return any((*around, parameter._backward_hooks, parameter._post_accumulate_grad_hooks))
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from opspack.runtime import private
 from opspack.tbe import ownership
 from opspack.tbe.host import row_cache
-from opspack.tbe.layout import FLOAT_NAMES
+from opspack.tbe.layout import FLOAT_NAMES, Layout
 from opspack.tbe.ops import lookup, table_grad, weights_grad
 from opspack.tbe.token import Token, row_gradient
 
@@ -58,6 +58,14 @@ def _setup_table_grad(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None
 def _table_grad_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     output_grad, indices, offsets, weights = ctx.saved_tensors
     tables, of_output_grad, of_weights = grad.to_dense().contiguous(), None, None
+    layout = Layout.of(ctx.spec)
+    if layout.reads_padding:
+        raise NotImplementedError(
+            "the tables' gradient has no derivative through a feature with pooling='none' and a padding_idx; "
+            "pad that feature with the id -1 instead"
+        )
+    if frozen := layout.numel - layout.trained_numel:
+        tables = torch.cat([tables[: layout.trained_numel], tables.new_zeros(frozen)])
     if ctx.needs_input_grad[0]:
         of_output_grad = lookup(tables, indices, offsets, weights, None, ctx.spec, FLOAT_NAMES[output_grad.dtype])
     if ctx.needs_input_grad[3]:

@@ -4,9 +4,11 @@ import functools
 import math
 import operator
 import reprlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from itertools import accumulate, pairwise
+from numbers import Real
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 import torch
@@ -24,66 +26,157 @@ FLOAT_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf
 SPEC_ATTRIBUTE = "_opspack_spec"
 """Set on the weight, since an optimizer gets only that and must know the tables in it."""
 
-_CHOICES = {"pooling": ("sum", "mean", "none"), "kernel": ("auto", "v1", "v2"), "bounds": ("raise", "warn", "ignore")}
+POOLINGS = ("sum", "mean", "none")
+_ANY_POOLING = "any"  # That of an `EmbeddingDict`, where each call has its own.
+_CHOICES = {"pooling": POOLINGS, "kernel": ("auto", "v1", "v2"), "bounds": ("raise", "warn", "ignore")}
 _SPEC_VERSION = "tbe1"
 
 
 @dataclass(frozen=True)
 class Table:
-    """One embedding table: `rows` vectors of `dim` elements. `name` is its key in state dicts."""
+    """One embedding table: `rows` vectors of `dim` elements. `name` is its key in state dicts.
+
+    Args:
+        init: fills the `[rows, dim]` table in place, as the functions of `torch.nn.init` do.
+        lr_scale: multiplies the learning rate of `opspack.optim` for this table.
+        trainable: if false, the table gets no gradient and has no optimizer state.
+    """
 
     name: str
     rows: int
     dim: int
+    _: KW_ONLY
+    init: Callable[[Tensor], object] | None = field(default=None, compare=False, repr=False)
+    lr_scale: float = 1.0
+    trainable: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name or "." in self.name:
             raise ValueError(f"a table's name must be a non-empty string with no '.', got {self.name!r}; rename it")
-        for field, limit in ("rows", MAX_ROWS), ("dim", MAX_DIM):
-            value = getattr(self, field)
+        for size, limit in ("rows", MAX_ROWS), ("dim", MAX_DIM):
+            value = getattr(self, size)
             if not hasattr(value, "__index__") or isinstance(value, bool):
-                raise TypeError(f"{field} of table {self.name!r} must be an int, got {value!r}")
+                raise TypeError(f"{size} of table {self.name!r} must be an int, got {value!r}")
             if not 1 <= value <= limit:
-                raise ValueError(f"{field} of table {self.name!r} must be from 1 to {limit:,}, got {value}")
-            object.__setattr__(self, field, operator.index(value))
+                raise ValueError(f"{size} of table {self.name!r} must be from 1 to {limit:,}, got {value}")
+            object.__setattr__(self, size, operator.index(value))
+        if self.init is not None and not callable(self.init):
+            raise TypeError(
+                f"init of table {self.name!r} must be a function that fills it, got {type(self.init).__name__}; "
+                "for given values, pass lambda table: table.copy_(values)"
+            )
+        if not isinstance(self.lr_scale, Real) or not 0 <= float(self.lr_scale) < math.inf:
+            raise ValueError(f"lr_scale of table {self.name!r} must be a number, 0 or more, got {self.lr_scale!r}")
+        object.__setattr__(self, "lr_scale", float(self.lr_scale))
+        if not isinstance(self.trainable, bool):
+            raise TypeError(f"trainable of table {self.name!r} must be True or False, got {self.trainable!r}")
+
+
+class Use(NamedTuple):
+    """A named feature."""
+
+    name: str
+    table: int
+    pooling: str
+    padding: int  # -1 for none.
+
+
+def spell_uses(uses: Iterable[Use]) -> str:
+    return ",".join(f"{quote(use.name, safe='')}:{use.table}:{use.pooling}:{use.padding}" for use in uses)
+
+
+def parse_uses(spelled: str) -> list[Use]:
+    fields = [use.split(":") for use in spelled.split(",")]
+    return [Use(unquote(name), int(table), pooling, int(padding)) for name, table, pooling, padding in fields]
+
+
+def _spell_table(table: Table) -> str:
+    training = "" if table.lr_scale == 1 and table.trainable else f":{table.lr_scale}:{table.trainable:d}"
+    return f"{quote(table.name, safe='')}:{table.rows}:{table.dim}{training}"
+
+
+def _parse_table(spelled: str) -> Table:
+    name, rows, dim, *training = spelled.split(":")
+    lr_scale, trainable = training or ("1", "1")
+    return Table(unquote(name), int(rows), int(dim), lr_scale=float(lr_scale), trainable=trainable == "1")
 
 
 class Layout:
-    """Tables, features and lookup options. Get one from `Layout.of(spec)`, so that equal layouts are one object."""
+    """Tables, features and lookup options. Get one from `Layout.of(spec)`, so that equal layouts are one object.
+
+    A module's spec, `|` and some `Use`s make the spec of a *call* that looks up those instead of the module's own
+    features. The gradient always has the module's layout, the call's `owner`, so that all calls add up unreduced.
+
+    An `EmbeddingDict` makes only such calls. To its gradient, the output of any call is a matrix of `unit` columns, in
+    which a table's row takes `dim / unit` consecutive rows.
+    """
 
     def __init__(self, spec: str) -> None:
+        own, is_call, uses = spec.partition("|")
         try:
-            version, self.pooling, self.kernel, self.bounds, tables, features = spec.split(";")
-            fields = [table.split(":") for table in tables.split(",")]
-            self.tables = tuple(Table(unquote(name), int(rows), int(dim)) for name, rows, dim in fields)
+            version, self.pooling, self.kernel, self.bounds, tables, features = own.split(";")
+            self.tables = tuple(map(_parse_table, tables.split(",")))
             self.feature_tables = tuple(map(int, features.split(",")))
+            self.uses = parse_uses(uses) if is_call else []
         except ValueError:
             version = None
         if version != _SPEC_VERSION:
             raise ValueError(f"spec {spec[:80]!r} is not one that this release of opspack writes; upgrade opspack")
-        _check(self.tables, self.feature_tables, pooling=self.pooling, kernel=self.kernel, bounds=self.bounds)
-        self.spec = spec
+        self.unit = math.gcd(*(table.dim for table in self.tables)) if self.pooling == _ANY_POOLING else 0
+        pooling = "sum" if self.unit else self.pooling
+        _check(self.tables, self.feature_tables, pooling=pooling, kernel=self.kernel, bounds=self.bounds)
+        self.spec, self.owner = spec, Layout.of(own) if is_call else self
         self._numbers = {table.name: number for number, table in enumerate(self.tables)}
-        self.pooled = self.pooling != "none"
+        if is_call:
+            _check_call(self.tables, self.uses)
+            self.feature_tables = tuple(use.table for use in self.uses)
+            self.pooling = "none" if self.uses[0].pooling == "none" else "sum"
+        self.has_means = any(use.pooling == "mean" for use in self.uses)  # They are packed as weighted sums.
+        self.pooled = self.pooling in ("sum", "mean")
+        self.reads_padding = not self.pooled and any(use.padding >= 0 for use in self.uses)
         self.feature_dims = tuple(self.tables[table].dim for table in self.feature_tables)
         self.width = sum(self.feature_dims) if self.pooled else self.feature_dims[0]
+        if self.pooling == _ANY_POOLING:
+            self.width = self.unit
         if self.width > MAX_WIDTH:
             raise ValueError(f"the features' dims add up to {self.width:,}, over {MAX_WIDTH:,}; use several modules")
         self.columns = (0, *accumulate(self.feature_dims[:-1])) if self.pooled else (0,) * len(self.feature_dims)
-        *self.first_rows, self.total_rows = accumulate((table.rows for table in self.tables), initial=0)
+        trained = (feature for feature, table in enumerate(self.feature_tables) if self.tables[table].trainable)
+        self.sorted_features = sorted(trained, key=self.feature_tables.__getitem__)  # Those that the sort takes.
+        self._place_tables()
 
-        # A table starts as aligned as its rows are, up to 64 elements. So vector loads work whatever comes before it,
-        # and tables of one width lie back to back.
-        self.starts: list[int] = []
-        self.numel = 0
-        for table in self.tables:
-            self.starts.append(self.numel + -self.numel % math.gcd(table.dim, 64))
-            self.numel = self.starts[-1] + table.rows * table.dim
+    def _place_tables(self) -> None:
+        """Frozen tables lie last, so optimizer state is laid out like the weight, and stops short of them."""
+        self.order = sorted(range(len(self.tables)), key=lambda number: not self.tables[number].trainable)
+        self.trained = [number for number in self.order if self.tables[number].trainable]
+        self.starts, self.first_rows = [0] * len(self.tables), [0] * len(self.tables)
+        self.numel = self.total_rows = self.trained_numel = self.trained_rows = 0
+        for number in self.order:
+            table = self.tables[number]
+            # A table starts as aligned as its rows are, up to 64 elements. So vector loads work whatever comes before
+            # it, and tables of one width lie back to back.
+            self.starts[number] = self.numel + -self.numel % math.gcd(table.dim, 64)
+            self.numel = self.starts[number] + table.rows * table.dim
+            self.first_rows[number], self.total_rows = self.total_rows, self.total_rows + table.rows
+            if table.trainable:
+                self.trained_numel, self.trained_rows = self.numel, self.total_rows
 
     @staticmethod
     @functools.cache
     def of(spec: str) -> "Layout":
         return Layout(spec)
+
+    @functools.cached_property
+    def unscaled(self) -> str:
+        """The spec of a module like this one, in which no table has an `lr_scale`."""
+        tables = [replace(table, lr_scale=1.0) for table in self.tables]
+        return _spell(tables, self.feature_tables, self.pooling, self.kernel, self.bounds)
+
+    @functools.cached_property
+    def unchecked(self) -> str:
+        """The spec of a call like this one, which reports no bad id."""
+        own = _spell(self.tables, self.owner.feature_tables, self.owner.pooling, self.kernel, "ignore")
+        return f"{own}|{spell_uses(self.uses)}"
 
     def number(self, name: str) -> int:
         if name not in self._numbers:
@@ -100,13 +193,22 @@ class Layout:
 
     def clear_gaps(self, flat: Tensor) -> None:
         """Zeroes the elements between tables, which norms and regularisers of the whole weight would read."""
-        for table, start, next_start in zip(self.tables, self.starts, self.starts[1:], strict=False):
-            if (end := start + table.rows * table.dim) < next_start:
-                flat[end:next_start] = 0
+        for number, following in pairwise(self.order):
+            table = self.tables[number]
+            if (end := self.starts[number] + table.rows * table.dim) < self.starts[following]:
+                flat[end : self.starts[following]] = 0
 
     def split_rows(self, flat: Tensor) -> list[Tensor]:
         """`[rows]` views of a tensor that has an element for each row."""
         return [flat[first : first + table.rows] for table, first in zip(self.tables, self.first_rows, strict=True)]
+
+
+def listed(tables: Iterable[Table]) -> list[Table]:
+    tables = [tables] if isinstance(tables, Table) else list(tables)
+    for position, table in enumerate(tables):
+        if not isinstance(table, Table):
+            raise TypeError(f"tables[{position}] must be an opspack.Table(name, rows, dim), got {table!r}")
+    return tables
 
 
 def make_spec(tables: Iterable[Table], feature_table_map: Iterable[int] | None, **options: str) -> str:
@@ -115,18 +217,31 @@ def make_spec(tables: Iterable[Table], feature_table_map: Iterable[int] | None, 
     The ops take this string, which compiled and exported graphs keep as a constant: it costs one argument, needs no
     object to stay alive, and gives the backends every shape without a look at device memory.
     """
-    tables = [tables] if isinstance(tables, Table) else list(tables)
-    for position, table in enumerate(tables):
-        if not isinstance(table, Table):
-            raise TypeError(f"tables[{position}] must be an opspack.Table(name, rows, dim), got {table!r}")
+    tables = listed(tables)
     try:
         features = [*range(len(tables))] if feature_table_map is None else [*map(operator.index, feature_table_map)]
     except TypeError:
         raise TypeError(f"feature_table_map must list table numbers, got {feature_table_map!r}") from None
     _check(tables, features, **options)
-    spelled = ",".join(f"{quote(table.name, safe='')}:{table.rows}:{table.dim}" for table in tables)
-    spec = ";".join([_SPEC_VERSION, *(options[name] for name in _CHOICES), spelled, ",".join(map(str, features))])
-    return Layout.of(spec).spec
+    return Layout.of(_spell(tables, features, *(options[name] for name in _CHOICES))).spec
+
+
+def make_dict_spec(tables: Sequence[Table], *, kernel: str, bounds: str) -> str:
+    """That of an `EmbeddingDict`. It does not depend on the features."""
+    _check(tables, range(len(tables)), pooling="sum", kernel=kernel, bounds=bounds)
+    return Layout.of(_spell(tables, range(len(tables)), _ANY_POOLING, kernel, bounds)).spec
+
+
+def _spell(tables: Iterable[Table], features: Iterable[int], *options: str) -> str:
+    return ";".join([_SPEC_VERSION, *options, ",".join(map(_spell_table, tables)), ",".join(map(str, features))])
+
+
+def _check_call(tables: Sequence[Table], uses: Sequence[Use]) -> None:
+    if len(uses) > MAX_FEATURES:
+        raise ValueError(f"there are {len(uses):,} features, over {MAX_FEATURES:,}; use several modules")
+    known = all(0 <= use.table < len(tables) and use.pooling in POOLINGS for use in uses)
+    if not known or len({use.pooling == "none" and tables[use.table].dim for use in uses}) > 1:
+        raise ValueError(f"spec has features that no one kernel looks up: {reprlib.repr(uses)}")
 
 
 def _check(tables: Sequence[Table], features: Sequence[int], **options: str) -> None:
@@ -143,7 +258,7 @@ def _check(tables: Sequence[Table], features: Sequence[int], **options: str) -> 
     used, names = set(features), set()
     for number, table in enumerate(tables):
         if table.name in names:
-            raise ValueError(f"tables has two named {table.name!r}; rename one, or share it by feature_table_map")
+            raise ValueError(f"tables has two named {table.name!r}; rename one, or let features share it")
         names.add(table.name)
         if number not in used:
             raise ValueError(

@@ -5,8 +5,10 @@ A `gradient` argument lists the output's gradient, the three results of `tbe_sor
 
 import contextlib
 import os
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from opspack.meta import tbe as meta
@@ -79,7 +81,7 @@ def _look_up(
     output = meta.lookup(weight, indices, offsets, weights, None, spec, output_dtype)
     layout, lookups = Layout.of(spec), Lookups.of(indices, offsets, weights)
     if rows:
-        rows.admit(lookups)
+        rows.admit(layout, lookups)
     _forward(weight.device, layout, lookups, weight, output, _version(layout, variable), rows)
     return output
 
@@ -96,7 +98,10 @@ def table_grad(
 ) -> Tensor:
     """The dense gradient of the tables. A `Token` takes this call over and returns a `RowGradient` instead."""
     result = meta.table_grad(output_grad, indices, offsets, per_sample_weights, token, spec, dtype).zero_()
-    add_gradient(result, [output_grad, *sort(indices, offsets, per_sample_weights, spec)], spec)
+    layout = Layout.of(spec)
+    add_gradient(
+        result, for_owner(layout, output_grad, sort(indices, offsets, per_sample_weights, spec)), layout.owner.spec
+    )
     return result
 
 
@@ -187,8 +192,33 @@ def _apply_rule(
     _update(weight.device, Layout.of(spec), _gradient(gradient), target, rows)
 
 
+def for_owner(layout: Layout, output_grad: Tensor, lookups: Sequence[Tensor]) -> list[Tensor]:
+    """A call's output gradient and sorted lookups, as a `gradient` argument in the layout of its module."""
+    owner, (count, width) = layout.owner, output_grad.shape
+    if layout.unit:
+        return [output_grad.contiguous().view(count * (width // layout.unit), layout.unit), *lookups]
+    if layout.pooled or not owner.pooled:
+        return [output_grad, *lookups]
+    # Unpooled rows of one table take the columns of a run of features as wide, several to a row of the output.
+    features, dims = len(owner.feature_dims), owner.feature_dims
+    first = end = owner.feature_tables.index(layout.feature_tables[0])
+    while first > 0 and dims[first - 1] == width:
+        first -= 1
+    while end < features and dims[end] == width:
+        end += 1
+    run, left = end - first, owner.columns[first]
+    rows = (count + run - 1) // run
+    grad = F.pad(output_grad, (0, 0, 0, rows * run - count)) if run > 1 else output_grad
+    grad = grad.reshape(rows, run * width)
+    if run == features:
+        return [grad, *lookups]
+    ids, positions = lookups[0].unbind(1)
+    entries = torch.stack([ids, positions // run * features + positions % run + first], 1)
+    return [F.pad(grad, (left, owner.width - left - run * width)), entries, *lookups[1:]]
+
+
 def add_gradient(dense: Tensor, gradient: list[Tensor], spec: str) -> None:
     """Adds a gradient to a tensor that is laid out like the weight: that is SGD with a rate of -1."""
     settings = new_settings(dense.device)
     settings[SETTINGS.index("lr")].fill_(-1)
-    update_(dense, [dense.new_zeros(2, dtype=torch.int64)], gradient, settings, spec, "SGD", False)
+    update_(dense, [dense.new_zeros(2, dtype=torch.int64)], gradient, settings, Layout.of(spec).unscaled, "SGD", False)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.fx import Proxy
 
-from opspack.runtime.private import is_fx_symbolic_tracing
+from opspack.runtime.private import is_fx_symbolic_tracing, pytree
 
 
 def is_tracing() -> bool:
@@ -33,7 +33,7 @@ def _record(module: nn.Module, method: str, *arguments: Any, in_place: bool = Fa
     """
     if not is_tracing():
         return None
-    proxy = next((argument for argument in arguments if isinstance(argument, Proxy)), None)
+    proxy = next((argument for argument in pytree.tree_leaves(arguments) if isinstance(argument, Proxy)), None)
     if proxy is None and not isinstance(proxy := module.weight, Proxy):  # type: ignore[assignment]
         return None
     tracer: Any = proxy.tracer

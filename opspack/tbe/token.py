@@ -10,6 +10,7 @@ from opspack.runtime.private import outside_dynamo, pytree
 from opspack.tbe import ops, ownership
 from opspack.tbe.contents import Contents
 from opspack.tbe.gradient import RowGradient
+from opspack.tbe.layout import Layout
 from opspack.tbe.parts import Part, Sum
 
 
@@ -22,8 +23,9 @@ def row_gradient(
     table_dtype: torch.dtype,
     dtype: torch.dtype,
 ) -> RowGradient:
-    lookups = ops.sort(indices, offsets, weights, spec)
-    total = Sum(spec, output_grad.device, [Part(ownership.owned(output_grad), lookups)])
+    layout, lookups = Layout.of(spec), ops.sort(indices, offsets, weights, spec)
+    part = Part.of(ops.for_owner(layout, ownership.owned(output_grad), lookups))
+    total = Sum(layout.owner.spec, output_grad.device, [part])
     return _wrap(total, table_dtype == torch.float16, dtype)
 
 

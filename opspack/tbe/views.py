@@ -122,5 +122,5 @@ def _refuse_replacement(path: str, name: str) -> NoReturn:
 def _refuse_freezing(name: str) -> NoReturn:
     raise NotImplementedError(
         f"requires_grad cannot be set for table {name!r} alone, since all tables lie in one tensor; "
-        "call requires_grad_() on the module, and keep frozen tables in a module of their own"
+        "call requires_grad_() on the module, or build the table with trainable=False"
     )

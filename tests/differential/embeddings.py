@@ -1,5 +1,6 @@
 """Draws for the embedding lookup, its gradient and the optimizers."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -162,7 +163,54 @@ def _training(name, draw, wrap=lambda optimizer: optimizer):
     return Call(run, coarsest)
 
 
+def _feature_input(draw, feature, rows, batch, most):
+    form = draw.choice(["single", "padded", "jagged", "jagged"])
+    if form != "jagged":
+        shape = (batch,) if form == "single" else (batch, draw.size(most // max(batch, 1)))
+        ids = draw.ids(rows, torch.Size(shape).numel())
+        if draw.chance(0.2):
+            draw.spoil(ids, edges=[rows])
+        return (ids.view(shape),)
+    lengths, before = draw.split(draw.size(most), batch), draw.choice([0, 0, 3])
+    ids = draw.ids(rows, before + int(lengths.sum()) + draw.choice([0, draw.size(most)]))
+    ids[torch.rand(len(ids)) < draw.choice([0, 0, 0.2])] = -1
+    offsets = (offsets_of(lengths) + before).to(draw.offset_dtype)
+    if draw.chance(0.3):
+        draw.spoil(ids, offsets, edges=[rows, len(ids) + 1])
+    return (ids, offsets, quarters(len(ids))) if feature.pooling != "none" and draw.chance(0.3) else (ids, offsets)
+
+
+def _by_name(draw):
+    model = Model.of(draw, ["sum"])
+    tables = [replace(table, trainable=number == 0 or draw.chance(0.8)) for number, table in enumerate(model.tables)]
+    values = {f"tables.{table.name}.weight": quarters(table.rows, table.dim) for table in tables}
+    poolings = draw.option("poolings", [["sum"], ["sum", "mean", "none"], ["none"]])
+    used = [tables[0], *draw.choices(tables, k=draw.choice([0, 3, 8, 40]))]
+    features = {
+        f"f{number}": opspack.Feature(table.name, draw.choice(poolings), draw.choice([None, 0]))
+        for number, table in enumerate(used)
+    }
+    most = draw.budget // sum(table.dim + 2 for table in used)
+    size = draw.size(most)
+    inputs = [
+        _feature_input(draw, f, table.rows, size, 4 * most) for f, table in zip(features.values(), used, strict=True)
+    ]
+
+    def run(side):
+        module = opspack.EmbeddingDict(tables, features, bounds=model.bounds, device=side.device)
+        module.load_state_dict(values)
+        given = [side.put(own, grad=True) for own in inputs]
+        batch = {name: opspack.Jagged(*own) if own[1:] else own[0] for name, own in zip(features, given, strict=True)}
+        outputs = [*module(batch).values()]
+        trained = [output for output in outputs if output.requires_grad]
+        torch.autograd.backward(trained, [side.grad_for(output) for output in trained])
+        return outputs, [own[2].grad for own in given if own[2:]], module.weight.grad.to_dense()
+
+    return Call(run, torch.float32 if "mean" in poolings else None)
+
+
 CASES = {
+    "EmbeddingDict-Feature-Jagged": _by_name,
     "TableBatchedEmbedding": partial(_lookup, False),
     "TableBatchedEmbedding-variable_batch": partial(_lookup, True),
     "TableBatchedEmbedding-host": partial(_training, None),

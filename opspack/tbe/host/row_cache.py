@@ -90,7 +90,7 @@ class RowCache:
         self._dirty = weight.new_zeros(capacity, dtype=torch.bool)
         self._counters = weight.new_zeros(4, dtype=torch.int64)
         tables = [layout.first_rows, layout.starts, [table.dim for table in layout.tables]]
-        self._tables = torch.tensor(tables, device=self._device)
+        self._tables = torch.tensor([[own[number] for number in layout.order] for own in tables], device=self._device)
         self._weight = _Plane(weight.data, weight.new_empty(capacity, self._pitch))
         self._element_states: list[_Plane] = []
         self._row_states: list[_Plane] = []
@@ -152,7 +152,7 @@ class RowCache:
         """The versions have risen for an update kernel, which is queued in this turn."""
         self._may_be_dirty, self._version = self._used, self._current_version()
 
-    def admit(self, lookups: Lookups, prefetching: bool = False) -> None:
+    def admit(self, layout: Layout, lookups: Lookups, prefetching: bool = False) -> None:
         """Brings a batch's rows in, as far as they fit. A prefetch counts no hits or misses."""
         room = min(lookups.indices.shape[0], self._capacity)
         if room == 0:
@@ -161,7 +161,7 @@ class RowCache:
         round_, *lists = replacement.new_round(self._device, room)
         state = {"slots": self._slots, "owners": self._owners, "stamps": self._stamps, "dirty": self._dirty}
         sized = {**state, "capacity": self._capacity, "counters": self._counters}
-        request = replacement.Request(self.layout, lookups, sized, round_, lists, not prefetching)
+        request = replacement.Request(layout, lookups, sized, round_, lists, not prefetching)
         # They are noted first, so that after an interrupt the next turn makes whatever moves have been planned.
         self._note_moves(*lists)
         self._note_moves(*replacement.plan(self._device, request))
@@ -173,7 +173,7 @@ class RowCache:
             if not self._in_graph or self._capturing():
                 self._follow_versions()
                 with self.in_order():
-                    self.admit(lookups, prefetching=True)
+                    self.admit(self.layout, lookups, prefetching=True)
 
     def flush(self) -> None:
         """Writes changed rows back, and waits until the host has them. Its copy may then be read, but not written."""
@@ -302,12 +302,23 @@ class RowCache:
 
     def _copies(self, global_rows: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """For each masked copy that moves `global_rows`: the host's rows, the indices into them, and the cache's."""
-        for host, cached in self._row_states:
-            yield host, global_rows, cached
+        trained_rows = global_rows
+        if self.layout.trained_rows < self.layout.total_rows:  # Frozen tables have no state.
+            trained_rows = torch.where(global_rows < self.layout.trained_rows, global_rows, -1)
+        for host, cached in self._row_states if self.layout.trained else ():
+            yield host, trained_rows, cached
         planes = [self._weight, *self._element_states]
+        if trained_rows is global_rows:
+            yield from self._row_copies(planes, global_rows)
+        else:
+            yield from self._row_copies(planes[:1], global_rows)
+            yield from self._row_copies(planes[1:], trained_rows)
+
+    def _row_copies(self, planes: list[_Plane], global_rows: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         if len(self._dims) == 1:  # The tables lie back to back.
             for host, cached in planes:
-                yield host.view(-1, self._dims[0]), global_rows, cached[:, : self._dims[0]]
+                if len(host):
+                    yield host.view(-1, self._dims[0]), global_rows, cached[:, : self._dims[0]]
             return
         tables = (torch.searchsorted(self._tables[0], global_rows, right=True) - 1).clamp_(min=0)
         first_rows, starts, dims = self._tables[:, tables]
@@ -317,4 +328,5 @@ class RowCache:
             step = math.gcd(dim, 64)
             indices = torch.where((dims == dim) & (global_rows >= 0), elements // step, -1)
             for host, cached in planes:
-                yield host.unfold(0, dim, step), indices, cached[:, :dim]
+                if len(host) >= dim:
+                    yield host.unfold(0, dim, step), indices, cached[:, :dim]

@@ -2,6 +2,7 @@
 
 import functools
 from array import array
+from collections import Counter
 from itertools import accumulate
 from typing import Any
 
@@ -24,7 +25,7 @@ _TABLE = descriptors.Record(
     "tbe/layout.h", "Table", start="q", first_row="q", rows="I", dim="i", first_feature="i", end_feature="i"
 )
 _FEATURE = descriptors.Record(
-    "tbe/layout.h", "Feature", start="q", rows="I", dim="i", column="i", table="i", first_task="i", unused="i"
+    "tbe/layout.h", "Feature", start="q", rows="I", dim="i", column="i", table="i", first_task="i", padding="i"
 )
 
 
@@ -35,25 +36,26 @@ def group_lanes(dim: int) -> int:
 
 @functools.cache
 def _layout_arrays(layout: Layout) -> dict[str, bytes]:
-    feature_tables = layout.feature_tables
-    by_table = sorted(range(len(feature_tables)), key=feature_tables.__getitem__)
-    ends = {feature_tables[feature]: number + 1 for number, feature in enumerate(by_table)}
+    feature_tables, by_table = layout.feature_tables, layout.sorted_features
+    counts = Counter(feature_tables[feature] for feature in by_table)
+    edges = [0, *accumulate(counts[t] for t in range(len(layout.tables)))]
     shapes = [{"start": layout.starts[t], "rows": own.rows, "dim": own.dim} for t, own in enumerate(layout.tables)]
     tables = [
-        _TABLE.pack(**shape, first_row=layout.first_rows[t], first_feature=ends.get(t - 1, 0), end_feature=ends[t])
+        _TABLE.pack(**shape, first_row=layout.first_rows[t], first_feature=edges[t], end_feature=edges[t + 1])
         for t, shape in enumerate(shapes)
     ]
     lanes = [group_lanes(dim) for dim in layout.feature_dims]
+    paddings, first_tasks = [use.padding for use in layout.uses] or [-1] * len(lanes), [0, *accumulate(lanes)]
     features = [
-        _FEATURE.pack(**shapes[t], column=column, table=t, first_task=first_task, unused=0)
-        for t, column, first_task in zip(feature_tables, layout.columns, accumulate(lanes, initial=0), strict=False)
+        _FEATURE.pack(**shapes[t], column=layout.columns[f], table=t, first_task=first_tasks[f], padding=paddings[f])
+        for f, t in enumerate(feature_tables)
     ]
     # The last block of v1 may have warps to spare, which find their samples past the batch.
     tasks = [feature for feature, count in enumerate(lanes) for _ in range(count)] + [len(lanes) - 1] * BAG_WARPS
     return {
         "tables": b"".join(tables),
         "features": b"".join(features),
-        "by_table": array("i", by_table).tobytes(),
+        "by_table": array("i", by_table or [0]).tobytes(),
         "task_features": array("i", tasks).tobytes(),
     }
 
@@ -77,6 +79,7 @@ def batch_size(layout: Layout, offsets: Tensor) -> int:
 def lookup_fields(layout: Layout, lookups: Lookups, reporting: bool) -> dict[str, Fields]:
     """`layout` and `lookups`, with which most structs begin. Only the forward is `reporting`, so a fault shows once."""
     indices, offsets, weights = lookups
+    reporting = reporting and not layout.uses  # Packing has checked those.
     device, checks_ids = indices.device, reporting and layout.bounds != "ignore"
     return {
         "layout": layout_fields(layout, device),
@@ -100,6 +103,22 @@ def lookup_macros(layout: Layout, lookups: Lookups) -> dict[str, Define]:
         "MEAN": layout.pooling == "mean",
         "WEIGHTED": lookups.weights is not None,
     }
+
+
+def sort_macros(layout: Layout, lookups: Lookups) -> dict[str, Define]:
+    return {
+        "POOLED": layout.pooled,
+        "PADDED": layout.reads_padding,
+        "UNIT": layout.unit,
+        **lookup_macros(layout, lookups),
+    }
+
+
+@functools.cache
+def _lr_scales(layout: Layout) -> bytes:
+    """Empty if all are 1."""
+    scales = [table.lr_scale for table in layout.tables]
+    return b"" if set(scales) == {1} else array("f", scales).tobytes()
 
 
 def _cache_fields(cache: Cache | None) -> Fields:
@@ -152,6 +171,7 @@ def update_fields(layout: Layout, gradient: Gradient, target: Target, cache: Cac
         "row_state": target.row_state,
         "settings": target.settings,
         "counters": target.counters,
+        "lr_scales": descriptors.address(grad.device, _lr_scales(layout)) if _lr_scales(layout) else None,
         **_cache_fields(cache),
     }
 
@@ -164,6 +184,7 @@ def update_macros(layout: Layout, gradient: Gradient, target: Target, cached: bo
         "RULE": target.rule,
         "POOLED": layout.pooled,
         "CACHED": cached,
+        "LR_SCALED": bool(_lr_scales(layout)),
         "SCALED": gradient.lookups.scales.numel() > 0,
         "STOCHASTIC": target.stochastic and weight_dtype != torch.float32,
     }

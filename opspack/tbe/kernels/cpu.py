@@ -44,7 +44,7 @@ def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
         "spare_entries": result.entries.new_empty(result.entries.shape),
         "spare_scales": result.scales.new_empty(result.scales.shape),
     }
-    cpu.kernel("tbe/sort.cpp", "tbe_sort", fields, POOLED=layout.pooled, **arguments.lookup_macros(layout, lookups))()
+    cpu.kernel("tbe/sort.cpp", "tbe_sort", fields, **arguments.sort_macros(layout, lookups))()
 
 
 def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> None:

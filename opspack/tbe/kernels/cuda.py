@@ -41,7 +41,11 @@ class _Shape:
         self.widest = max(dims)
         self.smallest_chunk = max(16 // ceil_div(self.widest, _SLICE), 2)
         self.table_dims = sum(table.dim for table in layout.tables)
-        self.sort_passes = max(ceil_div((table.rows - 1 | 1).bit_length(), _SORT.kDigitBits) for table in layout.tables)
+        sorted_tables = {layout.feature_tables[feature] for feature in layout.sorted_features}
+        most_rows = max((layout.tables[table].rows for table in sorted_tables), default=1)
+        self.sort_passes = ceil_div((most_rows - 1 | 1).bit_length(), _SORT.kDigitBits)
+        # One block may get all lookups of a small sort, so both their sum and their mean count.
+        self.small_sort = min(len(sorted_tables), 8) * _SORT.kTile
         self.row_vectors = frozenset(map(_vector, dims))
         self.output_vector = _vector(layout.width, *layout.columns)
         grad_vectors = [_vector(table.dim, layout.width) for table in layout.tables]
@@ -154,7 +158,7 @@ def weights_grad(
 def sorter(layout: Layout, lookups: Lookups, result: Sorted) -> Callable[[], None]:
     """Gets the kernels of a sort, and returns what queues them."""
     count, tables, threads = lookups.indices.numel(), len(layout.tables), _SORT.kThreads
-    small = count <= min(tables, 8) * _SORT.kTile  # One block may get them all, so both the sum and the mean count.
+    small = count <= _shape(layout).small_sort
     blocks, passes = count // _SORT.kTile + tables, _shape(layout).sort_passes
     bundle_bits = maximum(3, blocks.bit_length() // 2 + 1)
     bundles = (blocks >> bundle_bits) + tables + 1
@@ -170,7 +174,7 @@ def sorter(layout: Layout, lookups: Lookups, result: Sorted) -> Callable[[], Non
         "bundle_bits": bundle_bits,
         "pass_number": 0,
     }
-    macros = {"SMALL": small, "POOLED": layout.pooled, **arguments.lookup_macros(layout, lookups)}
+    macros = {"SMALL": small, **arguments.sort_macros(layout, lookups)}
     kernels = {
         name: cuda.kernel(result.entries.device, "tbe/sort.cu", f"tbe_sort_{name}", fields, **macros)
         for name in (["small"] if small else ["clear", "keys", "count", "move"])

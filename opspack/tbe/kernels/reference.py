@@ -26,23 +26,30 @@ class _Feature(NamedTuple):
     factors: Tensor  # 1, or 1 over the bag's length.
 
 
-def _first(mask: Tensor) -> int | None:
+def first_of(mask: Tensor) -> int | None:
     return int(mask.nonzero()[0]) if mask.any() else None
+
+
+def bad_offset(offsets: Tensor, count: int) -> tuple[int, int, int] | None:
+    """The kind of fault, the position and the value of the first, if there is one."""
+    outside = (offsets < 0) | (offsets > count)
+    if (at := first_of(outside | (offsets.diff(prepend=offsets[:1]) < 0))) is None:
+        return None
+    return faults.OFFSET_OUTSIDE if outside[at] else faults.OFFSET_DECREASES, at, int(offsets[at])
 
 
 def _features(layout: Layout, lookups: Lookups, reporting: bool = False) -> Iterator[_Feature]:
     indices, offsets = lookups.indices.long(), lookups.offsets.long()
     batch, code, lengths = batch_size(layout, offsets), faults.first_code(layout), offsets.diff()
-    outside = (offsets < 0) | (offsets > len(indices))
-    if batch and (at := _first(outside | (offsets.diff(prepend=offsets[:1]) < 0))) is not None:
-        record.report(code + (faults.OFFSET_OUTSIDE if outside[at] else faults.OFFSET_DECREASES), at, int(offsets[at]))
+    if batch and (fault := bad_offset(offsets, len(indices))):
+        record.report(code + fault[0], *fault[1:])
     for number, table in enumerate(layout.feature_tables):
         own_lengths = lengths[number * batch : (number + 1) * batch]
         samples = torch.repeat_interleave(own_lengths)
         positions = offsets[number * batch] + torch.arange(len(samples), device=indices.device)
         ids = indices[positions]
         good = (ids >= 0) & (ids < layout.tables[table].rows)
-        if reporting and layout.bounds != "ignore" and (at := _first(~good & (ids != -1))) is not None:
+        if reporting and layout.bounds != "ignore" and (at := first_of(~good & (ids != -1))) is not None:
             record.report(code + faults.BAD_ID + table, int(positions[at]), int(ids[at]))
             reporting = False
         samples = samples[good]
@@ -107,7 +114,11 @@ def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
     pieces = []
     for f in _features(layout, lookups):
         sources = f.samples * len(layout.feature_tables) + f.number if layout.pooled else f.positions
-        pieces.append((torch.full_like(f.rows, f.table), torch.stack([f.rows, sources], 1), _scales(lookups, f)))
+        if layout.unit:
+            sources = ((f.samples if layout.pooled else f.positions) * layout.width + f.columns.start) // layout.unit
+        trained = (f.rows != (layout.uses[f.number].padding if layout.uses else -1)) & layout.tables[f.table].trainable
+        piece = torch.full_like(f.rows, f.table), torch.stack([f.rows, sources], 1), _scales(lookups, f)
+        pieces.append([tensor[trained] for tensor in piece])
     _write_sorted(result, *map(torch.cat, zip(*pieces, strict=True)))
 
 
@@ -165,14 +176,15 @@ def update(layout: Layout, gradient: Gradient, target: Target, cache: Cache | No
     columns = torch.tensor(layout.columns, device=grad.device)
     step = None if target.settings is None or target.counters is None else Step.next(target.settings, target.counters)
     # Like the kernels, this leaves the version counters to its caller.
-    views = [layout.split(flat.data) for flat in (target.weight, *target.element_states) if flat is not None]
-    if step is not None and target.row_state is not None:
-        views.append(layout.split_rows(target.row_state))
+    flats = [flat.data for flat in (target.weight, *target.element_states) if flat is not None]
     for table, start, entries, scales in _tables_of(gradient.lookups):
+        if not layout.tables[table].trainable:
+            continue
         rows, runs = entries[:, 0].unique_consecutive(return_inverse=True)
         sources = entries[:, 1:]
         own_columns = columns[sources % features] + torch.arange(layout.tables[table].dim, device=grad.device)
-        g = _sum_by(runs, grad[sources // features, own_columns].float() * scales[:, None], len(rows))
+        terms = grad[sources // features + own_columns // layout.width, own_columns % layout.width]
+        g = _sum_by(runs, terms.float() * scales[:, None], len(rows))
         if gradient.factor is not None:
             g *= gradient.factor
         if step is None:
@@ -180,6 +192,9 @@ def update(layout: Layout, gradient: Gradient, target: Target, cache: Cache | No
             sizes = g.square() if target.rule == "Norm2" else g.abs()
             target.row_state[start : start + len(rows)] = sizes.amax(1) if target.rule == "NormMax" else sizes.sum(1)
             continue
-        weight, *states = (view[table] for view in views)
+        weight, *states = (layout.view(flat, table) for flat in flats)
+        if target.row_state is not None:
+            states.append(target.row_state.narrow(0, layout.first_rows[table], len(weight)))
+        own = step._replace(lr=step.lr * layout.tables[table].lr_scale)
         counters = target.counters if target.stochastic else None
-        update_rows(RULES[target.rule], step, weight, states, rows, g, counters, layout.first_rows[table])
+        update_rows(RULES[target.rule], own, weight, states, rows, g, counters, layout.first_rows[table])

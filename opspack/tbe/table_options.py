@@ -1,0 +1,50 @@
+"""Keeps other optimizers from ignoring a table's `lr_scale` or `trainable`, since they see one flat weight."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from opspack.runtime import private
+from opspack.tbe.layout import SPEC_ATTRIBUTE, Layout
+
+
+def watch(layout: Layout) -> None:
+    """Until a table has such an option, nobody's optimizer pays for the hook."""
+    if any(table.lr_scale != 1 or not table.trainable for table in layout.tables):
+        _register_hook()
+
+
+@functools.cache
+def _register_hook() -> None:
+    register_optimizer_step_pre_hook(keep_table_options)
+
+
+def keep_table_options(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if getattr(optimizer, "_knows_tables", False):
+        return
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if (spec := getattr(weight, SPEC_ATTRIBUTE, None)) is None or not weight.requires_grad:
+                continue
+            if problem := _problem(spec, bool(group.get("weight_decay"))):
+                raise NotImplementedError(f"{type(optimizer).__name__} {problem}")
+            if not torch.compiler.is_compiling() and weight.grad is not None:
+                _drop_frozen(Layout.of(spec), weight.grad)
+
+
+@private.called_while_tracing
+def _problem(spec: str, decays: bool) -> str:
+    for table in Layout.of(spec).tables:
+        if table.trainable and table.lr_scale != 1:
+            return f"would ignore lr_scale={table.lr_scale} of table {table.name!r}; use opspack.optim"
+        if decays and not table.trainable:
+            return f"would decay the frozen table {table.name!r}; use opspack.optim, or weight_decay=0 for the tables"
+    return ""
+
+
+def _drop_frozen(layout: Layout, grad: torch.Tensor) -> None:
+    """No lookup gives frozen tables a gradient, but a regulariser of the whole weight does."""
+    if layout.trained_numel < layout.numel and type(grad) is torch.Tensor:
+        grad.detach()[layout.trained_numel :] = 0

@@ -76,7 +76,7 @@ def empty_batch(layout: Layout, ids: list[Tensor], batch: int, weighted: bool) -
     _check_count("bags", features * batch)
     indices = ids[0].new_empty(count, dtype=torch.int32)
     offsets = indices.new_empty((features * batch if layout.pooled else features) + 1)
-    return indices, offsets, indices.new_empty(count if weighted or layout.has_means else 0, dtype=torch.float32)
+    return indices.new_empty(count if weighted or layout.has_means else 0, dtype=torch.float32), indices, offsets
 
 
 def pack(

@@ -35,6 +35,21 @@ def test_functions_and_classes():
     assert_expected_inline(
         "\n".join(public(opspack)),
         """\
+EmbeddingDict(tables, features, *, kernel='auto', bounds='raise', dtype=torch.float32, output_dtype=None, device=None, location='device', cache_rows=None)
+EmbeddingDict.cache_stats()
+EmbeddingDict.features
+EmbeddingDict.flush()
+EmbeddingDict.forward(batch)
+EmbeddingDict.from_modules(modules, **options)
+EmbeddingDict.lookup(name, ids)
+EmbeddingDict.matrix(name)
+EmbeddingDict.register_parameter(name, param)
+EmbeddingDict.reset_parameters()
+EmbeddingDict.table(name)
+EmbeddingDict.tables
+Feature(table, pooling='sum', padding_idx=None)
+Feature.padding_idx
+Feature.pooling
 FloatToFused8BitRowwiseQuantized(input)
 FloatToFusedNBitRowwiseQuantizedSBHalf(input, bit_rate, scale_bias_last=True)
 Fused8BitRowwiseQuantizedToFloatOrHalf(input, output_dtype=0, scale_bias_last=True, quant_padding_float_type=True)
@@ -60,6 +75,8 @@ QuantizedTableBatchedEmbedding.formats
 QuantizedTableBatchedEmbedding.forward(indices, offsets, per_sample_weights=None)
 QuantizedTableBatchedEmbedding.from_float(module, formats, **options)
 QuantizedTableBatchedEmbedding.load_packed(name, packed)
+QuantizedTableBatchedEmbedding.lookup(name, ids)
+QuantizedTableBatchedEmbedding.matrix(name)
 QuantizedTableBatchedEmbedding.table(name)
 QuantizedTableBatchedEmbedding.tables
 QuantizedTableBatchedEmbedding.update_packed_rows(name, rows, packed)
@@ -75,12 +92,17 @@ RowGradient.to_dense(dtype=None, *, masked_grad=None)
 RowGradient.tolist()
 RowTracker(module, *, scan=False)
 RowTracker.take(formats=None)
-Table(name, rows, dim)
+Table(name, rows, dim, *, init=None, lr_scale=1.0, trainable=True)
+Table.init
+Table.lr_scale
+Table.trainable
 TableBatchedEmbedding(tables, feature_table_map=None, pooling='sum', kernel='auto', bounds='raise', dtype=torch.float32, output_dtype=None, device=None, *, location='device', cache_rows=None)
 TableBatchedEmbedding.cache_stats()
 TableBatchedEmbedding.flush()
 TableBatchedEmbedding.forward(indices, offsets, per_sample_weights=None, batch_size_per_feature_per_rank=None)
 TableBatchedEmbedding.from_embedding_bags(bags, **options)
+TableBatchedEmbedding.lookup(name, ids)
+TableBatchedEmbedding.matrix(name)
 TableBatchedEmbedding.prefetch(indices, offsets)
 TableBatchedEmbedding.register_parameter(name, param)
 TableBatchedEmbedding.reset_parameters()
@@ -202,6 +224,7 @@ opspack::sync_buffer_(Tensor(a0!) dst, Tensor src, Tensor? rows, bool non_blocki
 opspack::tbe_lookup(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, Tensor? token, str spec, str output_dtype) -> Tensor
 opspack::tbe_merge(Tensor[] first, Tensor[] second, SymInt source_shift) -> (Tensor, Tensor, Tensor)
 opspack::tbe_norm(Tensor[] gradient, str spec, float order) -> Tensor
+opspack::tbe_pack(Tensor[] weights, Tensor[] ids, Tensor[] offsets, str forms, SymInt[] keys, str spec) -> (Tensor, Tensor, Tensor)
 opspack::tbe_sort(Tensor indices, Tensor offsets, Tensor? per_sample_weights, str spec) -> (Tensor, Tensor, Tensor)
 opspack::tbe_table_grad(Tensor output_grad, Tensor indices, Tensor offsets, Tensor? per_sample_weights, Tensor? token, str spec, ScalarType dtype) -> Tensor
 opspack::tbe_update_(Tensor(a0!) weight, Tensor(a1!)[] state, Tensor[] gradient, Tensor settings, str spec, str rule, bool stochastic) -> ()

@@ -70,6 +70,7 @@ def describe_modules(
     tables: dict[int, str] = {}
     features: dict[str, Feature] = {}
     defaults: dict[str, Any] = {}
+    module: Any
     for name, module in modules.items():
         weight = _plain_weight(label := f"modules[{name!r}]", module)
         for option in {"dtype", "device"} - options.keys():

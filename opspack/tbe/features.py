@@ -123,7 +123,7 @@ def look_up_rows(run: Run, spec: str, name: str, device: torch.device, *given: T
     ids = given[0] if given else torch.arange(rows, dtype=torch.int32, device=device)
     _check_device(name, ids, device)
     nested, ids = (ids, nested_to_jagged(ids)[0]) if ids.is_nested else (None, ids)
-    indices, offsets, _ = pack([], [ids], [], FLAT, [], spec + suffix)
+    _, indices, offsets = pack([], [ids], [], FLAT, [], spec + suffix)
     return _shaped(run(indices, offsets, None, suffix, trainable), ids, nested)
 
 
@@ -139,7 +139,7 @@ def look_up(run: Run, spec: str, spelled: str, batch: Any, device: torch.device)
     for suffix, names, dims, pooled, has_means, trainable in groups:
         weights, ids, offsets, forms, places = _by_key(batch, keys, names, pooled) if keyed else _by_name(batch, names)
         _check_device(names[0], ids[0], device)
-        indices, packed_offsets, factors = pack(weights, ids, offsets, forms, places, spec + suffix)
+        factors, indices, packed_offsets = pack(weights, ids, offsets, forms, places, spec + suffix)
         if len(groups) > 1 and not keyed:
             size = ids[0].shape[0] if forms[0] == DENSE else offsets[0].shape[0] - 1
             if first is None:

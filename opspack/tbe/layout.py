@@ -204,11 +204,11 @@ class Layout:
 
 
 def listed(tables: Iterable[Table]) -> list[Table]:
-    tables = [tables] if isinstance(tables, Table) else list(tables)
-    for position, table in enumerate(tables):
+    given: list[Table] = [tables] if isinstance(tables, Table) else list(tables)
+    for position, table in enumerate(given):
         if not isinstance(table, Table):
             raise TypeError(f"tables[{position}] must be an opspack.Table(name, rows, dim), got {table!r}")
-    return tables
+    return given
 
 
 def make_spec(tables: Iterable[Table], feature_table_map: Iterable[int] | None, **options: str) -> str:

@@ -196,7 +196,8 @@ def for_owner(layout: Layout, output_grad: Tensor, lookups: Sequence[Tensor]) ->
     """A call's output gradient and sorted lookups, as a `gradient` argument in the layout of its module."""
     owner, (count, width) = layout.owner, output_grad.shape
     if layout.unit:
-        return [output_grad.contiguous().view(count * (width // layout.unit), layout.unit), *lookups]
+        pieces = output_grad.contiguous().unflatten(1, (width // layout.unit, layout.unit))
+        return [pieces.flatten(0, 1), *lookups]
     if layout.pooled or not owner.pooled:
         return [output_grad, *lookups]
     # Unpooled rows of one table take the columns of a run of features as wide, several to a row of the output.

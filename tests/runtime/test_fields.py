@@ -59,7 +59,7 @@ def test_records_match_their_structs(record):
         where = f"OFFSET_OF({record.name}, {name}) == {struct.calcsize(formats) - size}"
         lines.append(f"static_assert({where} && sizeof({record.name}::{name}) == {size});")
     lines.append(f"static_assert(sizeof({record.name}) == {struct.calcsize(formats)});")
-    macros = ["-DINDEX=i64", "-DOFFSET=i64", "-DOUTPUT=float", "-DMEAN=0", "-DPACK=4"]
+    macros = ["-DINDEX=i64", "-DOFFSET=i64", "-DOUTPUT=float", "-DMEAN=0", "-DPOOLED=1", "-DWEIGHTED=0", "-DPACK=4"]
     command = ["g++", "-std=c++17", "-fsyntax-only", f"-I{CSRC}", *macros, "-x", "c++", "-"]
     result = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -90,7 +90,7 @@ def check(module, batch, run=None):
     """Compares the outputs and all gradients of `run`, by default the module, with the plain computation."""
     tables = tables_of(module)
     weights = [own.weights for own in batch.values() if isinstance(own, Jagged) and own.weights is not None]
-    outputs, wanted = (run or module)(batch), expected(tables, module.features, batch)
+    outputs, wanted = (module if run is None else run)(batch), expected(tables, module.features, batch)
     assert list(outputs) == list(wanted)
     loss = plain_loss = 0
     for name, output in outputs.items():

@@ -1,20 +1,23 @@
 """A whole compiled DLRM step on `criteo`, and what a cold kernel cache adds to a first step."""
 
+import functools
 import itertools
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
-from benchmarks.tbe_contenders import Fbgemm, Opspack, Torch
+import opspack
+from benchmarks.tbe_contenders import Fbgemm, Opspack
+from benchmarks.timing import CALLS
 from benchmarks.workloads import WORKLOADS
-
-BATCHES = 4
 
 
 def mlp(*widths):
@@ -37,49 +40,68 @@ class Dense(nn.Module):
         return F.binary_cross_entropy_with_logits(logits[:, 0].float(), clicks)
 
 
-def graphed(step):
-    """The same steps, with a CUDA graph for each of the rotating batches."""
-    graphs = [torch.cuda.CUDAGraph() for _ in range(BATCHES)]
+def captured_by_hand(step, batches):
+    """A CUDA graph for each batch, which is the best case: nothing is padded or copied."""
+    graphs = [torch.cuda.CUDAGraph() for _ in batches]
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        for _ in graphs:
-            step()
-    for graph in graphs:
+        for batch in batches:
+            step(*batch)
+    for graph, batch in zip(graphs, batches, strict=True):
         with torch.cuda.graph(graph, pool, stream):
-            step()
-    rotation = itertools.cycle(graphs)
-    return lambda: next(rotation).replay()
+            step(*batch)
+    return [graph.replay for graph in graphs]
 
 
-@pytest.mark.parametrize("name", ["opspack", "fbgemm", "torch"])
-@pytest.mark.parametrize("launch", ["eagerly", "from a CUDA graph"])
-def test_dlrm_step(request, measure, device, launch, name):
-    """opspack's lookup is part of the compiled graph. The others feed the same compiled dense part."""
-    if launch != "eagerly" and (device != "cuda" or name == "torch"):
-        pytest.skip("needs a CUDA device, and a step that does not wait for it")
-    if name == "fbgemm":
+WAYS = {
+    "opspack": "graphed",
+    "opspack-pinned": "graphed, from pinned host batches",
+    "opspack-captured": "by hand",
+    "opspack-loop": "loop",
+    "fbgemm-captured": "by hand",
+    "fbgemm-loop": "loop",
+}
+
+
+@pytest.mark.parametrize("name", WAYS)
+def test_dlrm_step(request, measure, device, name):
+    """opspack's lookup is part of the compiled graph. FBGEMM's feeds the same compiled dense part."""
+    way, ours = WAYS[name], name.startswith("opspack")
+    if way != "loop" and device != "cuda":
+        pytest.skip("needs a CUDA device")
+    if not ours:
         request.getfixturevalue("fbgemm")
     torch.manual_seed(0)
     torch.compiler.reset()
-    workload = WORKLOADS["criteo"].on(device)
-    tables = {"opspack": Opspack, "fbgemm": Fbgemm, "torch": Torch}[name](workload, device)
-    dense = Dense(len(workload.shapes), workload.shapes[0].dim).to(device)
-    optimizer = torch.optim.SGD(dense.parameters(), lr=0.01)
-    inputs = torch.randn(workload.batch, 13, device=device), torch.rand(workload.batch, device=device).round()
-    rotation = itertools.cycle([workload.draw(device) for _ in range(BATCHES)])
-    whole = torch.compile(lambda indices, offsets: dense(tables.module(indices, offsets), *inputs), fullgraph=True)
+    workload = replace(WORKLOADS["criteo"], ragged=True).on(device)
+    tables = (Opspack if ours else Fbgemm)(workload, device)
+    module, dense = tables.module, Dense(len(workload.shapes), workload.shapes[0].dim).to(device)
+    optimizers = [torch.optim.SGD(dense.parameters(), lr=0.01), *([tables.optimizer] if ours else [])]
+    whole = torch.compile(lambda bags, *rest: dense(module(*bags), *rest), fullgraph=True)
     after_lookup = torch.compile(dense, fullgraph=True)
 
-    def step():
-        batch = next(rotation)
-        loss = whole(*batch[:2]) if name == "opspack" else after_lookup(tables.forward(batch), *inputs)
+    def step(bags, numbers, clicks):
+        loss = whole(bags, numbers, clicks) if ours else after_lookup(module(*bags), numbers, clicks)
         loss.backward()
-        tables.update()
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in reversed(optimizers):
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.detach()
 
-    measure(f"DLRM step, launched {launch}", "criteo", name, step if launch == "eagerly" else graphed(step), 0)
+    def draw():
+        bags = opspack.Jagged(*workload.draw(device)[:2])
+        batch = bags, torch.randn(workload.batch, 13, device=device), torch.rand(workload.batch, device=device).round()
+        return tree_map_only(torch.Tensor, lambda own: own.cpu().pin_memory(), batch) if "pinned" in way else batch
+
+    batches = [draw() for _ in range(CALLS)]
+    if way == "by hand":
+        calls = captured_by_hand(step, batches)
+    else:
+        function = step if way == "loop" else opspack.graphed(step, optimizers)
+        calls = [functools.partial(function, *batch) for batch in batches]
+    rotation = itertools.cycle(calls)
+    measure("DLRM step", "criteo with uneven bags", name, lambda: next(rotation)(), 0)
 
 
 FIRST_STEP = """

@@ -4,6 +4,7 @@ from opspack import _checkout  # noqa: F401  (first: it makes opspack.meta impor
 
 # isort: split
 from opspack import compat, optim
+from opspack.capture import graphed
 from opspack.jagged import (
     asynchronous_complete_cumsum,
     asynchronous_exclusive_cumsum,
@@ -101,6 +102,7 @@ __all__ = [
     "dense_to_jagged",
     "emb_inplace_update",
     "expand_into_jagged_permute",
+    "graphed",
     "group_index_select_dim0",
     "invert_permute",
     "jagged_1d_to_dense",

@@ -1,11 +1,12 @@
 """CUDA graphs, and a stand-in for them on the CPU that records ops and replays them on the same tensors."""
 
 import contextlib
+import functools
 import itertools
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opspack.runtime import faults, graphs
 
@@ -28,18 +29,29 @@ class _Recording(TorchDispatchMode):
         kwargs = kwargs or {}
         given = {**dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)), **kwargs}
         written = [given.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-        self.overwritten += [(t.data, t.detach().clone()) for t in tree_leaves(written) if t is not None]
+        undeclared = [given.get("running_mean"), given.get("running_var")]
+        self.overwritten += [(t.data, t.detach().clone()) for t in tree_leaves([written, undeclared]) if t is not None]
         result = op(*args, **kwargs)
         outputs = [] if written else [t.data for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
         if written or (outputs and not (op.is_view and torch._C._is_alias_of(outputs[0], args[0]))):
-            self.calls.append((op, args, kwargs, outputs))
+            self.calls.append((op, *tree_map_only(torch.Tensor, lambda t: t.data, (args, kwargs)), outputs))
         return result
 
     def replay(self):
-        with torch.no_grad():
-            for op, args, kwargs, outputs in self.calls:
-                for output, value in zip(outputs, tree_leaves(op(*args, **kwargs)), strict=False):
-                    output.copy_(value)
+        _replay(self.calls)
+
+    def cut(self):
+        """Ends this capture and begins another. Returns the replay of the first."""
+        calls, self.calls = self.calls, []
+        _capturing[0] = next(_numbers)
+        return functools.partial(_replay, calls)
+
+
+@torch.no_grad()
+def _replay(calls):
+    for op, args, kwargs, outputs in calls:
+        for output, value in zip(outputs, tree_leaves(op(*args, **kwargs)), strict=False):
+            output.copy_(value)
 
 
 @contextlib.contextmanager

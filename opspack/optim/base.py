@@ -175,6 +175,11 @@ class RowOptimizer(torch.optim.Optimizer):
                 "another gradient after that; use in_backward=False, or keep the TableBatchedEmbedding out of DDP"
             )
 
+    def _before_replay(self) -> tuple[str, ...]:
+        """Does the Python side of a captured step. The graph serves only while the result stays the same."""
+        self._follow()
+        return tuple(group.before_replay(self.defaults) for group in self.param_groups)  # type: ignore[attr-defined]
+
     def state_dict(self) -> dict[str, Any]:
         self._follow()
         return checkpoint.save(self, self._states)

@@ -108,6 +108,13 @@ class Group(dict[str, Any]):
         if changes := {key: value for key, value in self._source.items() if self.get(key, _MISSING) is not value}:
             self.update(changes)
 
+    def before_replay(self, options: Iterable[str]) -> str:
+        """Brings the settings up to date, and describes what of `options` a CUDA graph has frozen."""
+        for device in self._mirrors:
+            self.settings(device)
+        switches = [bool(self.get(name)) for name in ("max_norm", "momentum")]
+        return repr([*switches, *(self.get(name) for name in options if name not in _OPTIONS)])
+
     def settings(self, device: torch.device) -> Tensor:
         """The settings tensor on `device`, up to date, for a step on the current stream."""
         if (mirror := self._mirrors.get(device)) is None:

@@ -158,7 +158,18 @@ def decomposes_ops() -> bool:
 raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
 has_context: Callable[[int], bool] = getattr(torch._C, "_cuda_hasPrimaryContext", None)  # type: ignore[assignment]
 
+# Modules.
+
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+members = operator.attrgetter("_modules", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks")
+"""The dicts of a module that decide what a call does."""
+
 # Optimizers, and DistributedDataParallel.
+
+LAST_RATES = "_last_lr"
+"""The attribute that a scheduler's `get_last_lr` returns."""
+SEEN_BY_SCHEDULER = "_wrapped_by_lr_sched"
+"""A scheduler warns unless its optimizer's `step` has this attribute."""
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:

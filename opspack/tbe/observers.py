@@ -18,6 +18,7 @@ from opspack.transfer import host_memory
 
 UPDATE_OBSERVERS = WeakIdKeyDictionary()
 """For each weight that is followed, its `_Observers`."""
+_OWN_VERSIONS = WeakIdKeyDictionary()
 
 
 class _Observers(weakref.WeakSet["ChangedRows"]):
@@ -82,6 +83,15 @@ def _observers(weight: Tensor) -> Collection[ChangedRows]:
     return UPDATE_OBSERVERS.get(weight, ()) if UPDATE_OBSERVERS.data else ()
 
 
+def following(weight: Tensor) -> list[ChangedRows]:
+    return sorted(_observers(weight), key=id)
+
+
+def outside_version(tensor: Tensor) -> int:
+    """Its version, less what updates that told its followers have added."""
+    return _version(tensor) - _OWN_VERSIONS.get(tensor, 0)  # type: ignore[no-any-return]
+
+
 def exclusive(weight: Tensor) -> contextlib.AbstractContextManager[object]:
     """Keeps other threads' updates of a followed weight out. A cache's lock serves for both, so no order is needed."""
     if rows := row_cache.find(weight):
@@ -115,6 +125,7 @@ def _followed(weight: Tensor, touched: Sorted | None, rows: row_cache.RowCache |
     with exclusive(weight):
         if rows:
             rows.follow_outside_writes()
+        outside = outside_version(weight)
         private.increment_version((weight,))
         if rows:
             rows.note_update()
@@ -124,6 +135,7 @@ def _followed(weight: Tensor, touched: Sorted | None, rows: row_cache.RowCache |
         try:
             yield
         finally:  # The update's own ops may have raised the version further.
+            _OWN_VERSIONS[weight] = _version(weight) - outside
             if rows:
                 rows.note_update()
             for observer in _observers(weight):

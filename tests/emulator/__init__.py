@@ -62,13 +62,13 @@ class _Kernel(cuda.Kernel):
 
 
 @functools.cache
-def _load_kernel(device, path, name, fields, **defines):
+def load_kernel(device, path, name, fields, **defines):
     return _Kernel(Source.of(path, defines, fields), name)
 
 
 def install(monkeypatch):
     monkeypatch.setitem(dispatch.NATIVE, "cpu", "cuda")
-    monkeypatch.setattr(cuda, "load_kernel", _load_kernel)
+    monkeypatch.setattr(cuda, "load_kernel", load_kernel)
     runner.forget()
     monkeypatch.setattr(cuda, "multiprocessors", lambda device: 2)
 

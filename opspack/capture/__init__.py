@@ -1,0 +1,5 @@
+"""Whole steps from CUDA graphs."""
+
+from opspack.capture.step import graphed
+
+__all__ = ["graphed"]

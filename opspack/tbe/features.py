@@ -16,6 +16,7 @@ from opspack.meta.tbe_pack import DENSE, FLAT, JAGGED, WEIGHTED, batch_error
 from opspack.runtime import private
 from opspack.tbe.layout import POOLINGS, Layout, Table, Use, parse_uses, spell_uses
 from opspack.tbe.pack import pack
+from opspack.tbe.splitting import split_columns, split_rows
 
 Run = Callable[[Tensor, Tensor, Tensor | None, str, bool], Tensor]
 """A module's lookup of a packed batch. It also takes the end of the call's spec, and whether any table is trainable."""
@@ -148,17 +149,12 @@ def look_up(run: Run, spec: str, spelled: str, batch: Any, device: torch.device)
                 raise batch_error(names[0], size, *first)
         output = run(indices, packed_offsets, factors if weights or has_means else None, suffix, trainable)
         if pooled:
-            results.update(zip(names, _split(output, dims, 1), strict=True))
+            results.update(zip(names, split_columns(output, dims), strict=True))
             continue
-        for name, own, rows in zip(names, ids, _split(output, [own.numel() for own in ids], 0), strict=True):
+        for name, own, rows in zip(names, ids, split_rows(output, [own.numel() for own in ids]), strict=True):
             nested = not keyed and isinstance(batch[name], Tensor) and batch[name].is_nested
             results[name] = _shaped(rows, own, batch[name] if nested else None)
     return results if len(groups) < 2 else {name: results[name] for name in order}
-
-
-def _split(output: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
-    """The pieces may be changed in place, which is safe since nothing else has `output`."""
-    return [output] if len(sizes) == 1 else output.unsafe_split_with_sizes(sizes, dim)
 
 
 def _shaped(rows: Tensor, ids: Tensor, nested: Tensor | None) -> Tensor:

@@ -216,3 +216,24 @@ def test_the_flat_module_takes_a_jagged():
     torch.testing.assert_close(
         module(*Jagged(IDS, OFFSETS)), F.embedding_bag(IDS, module.table("t0"), OFFSETS[:-1], mode="sum")
     )
+
+
+@pytest.mark.parametrize("join", ["cat", "stack", "after another", "reversed", "shared"])
+def test_features_that_are_joined_again(device, join):
+    """The first two keep the one gradient that autograd made. None keeps what something else may change."""
+    module, seen = by_name.build(device), []
+    ids = torch.tensor([1, 2, 2], device=device)
+    user, tags = module({"user": ids, "tags": ids}).values()
+    pieces = {"after another": [torch.ones_like(user), user, tags], "reversed": [tags, user]}.get(join, [user, tags])
+    joined = torch.stack(pieces, 1) if join == "stack" else torch.cat(pieces, 1)
+    joined.register_hook(lambda grad: seen.append(grad.data_ptr()))
+    bias = torch.zeros_like(joined, requires_grad=join == "shared")
+    factors = torch.randn_like(joined)
+    ((joined + bias) * factors).sum().backward()
+    if join == "shared":
+        bias.grad.zero_()
+    kept = module.weight.grad._contents.read().parts[0].output_grad
+    assert (kept.data_ptr() == seen[0]) == (join in ("cat", "stack"))
+    of_user, of_tags = factors.flatten(1)[:, -16:].chunk(2, 1)[:: -1 if join == "reversed" else 1]
+    for actual, rows in zip(plain.dense_grads(module)[::2], (of_user, of_tags), strict=True):
+        torch.testing.assert_close(actual, torch.zeros_like(actual).index_add_(0, ids, rows))

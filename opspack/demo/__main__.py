@@ -73,7 +73,7 @@ def _train(arguments: argparse.Namespace, checkpoint: Path) -> None:
 
 def _quantize(model: torch.nn.Module, samples: data.Samples, format: str) -> None:
     trained = model.embedding
-    assert isinstance(trained, opspack.TableBatchedEmbedding)
+    assert isinstance(trained, opspack.EmbeddingDict)
     served = opspack.QuantizedTableBatchedEmbedding.from_float(trained, format)
     for label, embedding in ("fp32", trained), (format, served):
         model.embedding = embedding

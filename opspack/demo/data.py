@@ -1,10 +1,12 @@
 """Turns ratings into batches for the model, and makes up ratings where there is no file."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from opspack import Jagged
 from opspack.demo.ratings import Ratings
 
 HISTORY = 32  # A bag holds at most this many of the user's earlier items.
@@ -21,11 +23,8 @@ def generate(seed: int, count: int = 200_000, users: int = 2000, items: int = 10
 
 
 class Batch(NamedTuple):
-    """Three features, in order: the user, the item, and the user's earlier items."""
-
     dense: Tensor
-    indices: Tensor
-    offsets: Tensor
+    features: dict[str, Any]  # The "user", the "item", and the "history": a `Jagged` of the user's earlier items.
     clicks: Tensor
 
 
@@ -46,7 +45,7 @@ class Samples:
         lengths = earlier.clamp(max=HISTORY)
         ends = lengths.cumsum(0)
         history = self.items[(samples - ends).repeat_interleave(lengths) + torch.arange(int(ends[-1]))]
-        indices = torch.cat([self.users[samples], self.items[samples], history])
-        offsets = torch.cat([torch.arange(2 * len(samples) + 1), 2 * len(samples) + ends])
         dense = torch.stack([earlier.float().log1p() / 4, lengths / HISTORY], 1)
-        return Batch(*(tensor.to(self.device) for tensor in (dense, indices, offsets, self.clicks[samples])))
+        tensors = dense, self.users[samples], self.items[samples], history, F.pad(ends, (1, 0)), self.clicks[samples]
+        dense, user, item, history, offsets, clicks = (tensor.to(self.device) for tensor in tensors)
+        return Batch(dense, {"user": user, "item": item, "history": Jagged(history, offsets)}, clicks)

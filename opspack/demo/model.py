@@ -1,5 +1,7 @@
 """A small DLRM over three features: the user, the item, and a bag of the user's earlier items."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -9,18 +11,19 @@ DIM = 16
 
 
 class PlainEmbedding(nn.Module):
-    """What `TableBatchedEmbedding` replaces: an `nn.EmbeddingBag` call for each feature."""
+    """What `EmbeddingDict` replaces: an `nn.EmbeddingBag` call for each feature."""
 
     def __init__(self, bags: dict[str, nn.EmbeddingBag]) -> None:
         super().__init__()
         self.bags = nn.ModuleDict(bags)
 
-    def forward(self, indices: Tensor, offsets: Tensor) -> Tensor:
-        size = (offsets.shape[0] - 1) // 3
-        user = self.bags["user"](indices[:size, None])
-        item = self.bags["item"](indices[size : 2 * size, None])
-        history = self.bags["history"](indices[2 * size :], offsets[2 * size : -1] - 2 * size)
-        return torch.cat([user, item, history], 1)
+    def forward(self, features: dict[str, Any]) -> dict[str, Tensor]:
+        history = features["history"]
+        return {
+            "user": self.bags["user"](features["user"][:, None]),
+            "item": self.bags["item"](features["item"][:, None]),
+            "history": self.bags["history"](history.values, history.offsets[:-1]),
+        }
 
 
 def make_embedding(users: int, items: int, plain: bool) -> nn.Module:
@@ -29,7 +32,7 @@ def make_embedding(users: int, items: int, plain: bool) -> nn.Module:
     for bag in user, item:
         nn.init.normal_(bag.weight, std=0.02)
     bags = {"user": user, "item": item, "history": item}
-    return PlainEmbedding(bags) if plain else opspack.TableBatchedEmbedding.from_embedding_bags(bags)
+    return PlainEmbedding(bags) if plain else opspack.EmbeddingDict.from_modules(bags)
 
 
 class DLRM(nn.Module):
@@ -39,9 +42,9 @@ class DLRM(nn.Module):
         self.top = nn.Sequential(nn.Linear(4 * DIM + 16, 64), nn.ReLU(), nn.Linear(64, 1))
         self.embedding = make_embedding(users, items, plain)
 
-    def forward(self, dense: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
+    def forward(self, dense: Tensor, features: dict[str, Any]) -> Tensor:
         """The logit of a click for each sample."""
-        features = torch.cat([self.bottom(dense), self.embedding(indices, offsets)], 1)
-        vectors = features.view(-1, 4, DIM)
+        joined = torch.cat([self.bottom(dense), *self.embedding(features).values()], 1)
+        vectors = joined.view(-1, 4, DIM)
         dots = (vectors[:, :, None] * vectors[:, None]).sum(3)
-        return self.top(torch.cat([features, dots.flatten(1)], 1))[:, 0] + dots[:, 1, 2]
+        return self.top(torch.cat([joined, dots.flatten(1)], 1))[:, 0] + dots[:, 1, 2]

@@ -1,5 +1,7 @@
 """A model that attends from the item to each of the user's earlier items, with no padding."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,15 +15,15 @@ HEADS = 4
 
 
 class PlainRows(nn.Module):
-    """What `TableBatchedEmbedding(pooling="none")` replaces."""
+    """What `EmbeddingDict` replaces."""
 
-    def __init__(self, user: nn.EmbeddingBag, item: nn.EmbeddingBag) -> None:
+    def __init__(self, user: nn.Embedding, item: nn.Embedding) -> None:
         super().__init__()
         self.user, self.item = user.weight, item.weight
 
-    def forward(self, indices: Tensor, offsets: Tensor) -> Tensor:
-        size = (offsets.shape[0] - 1) // 3
-        return torch.cat([F.embedding(indices[:size], self.user), F.embedding(indices[size:], self.item)])
+    def forward(self, features: dict[str, Any]) -> dict[str, Tensor]:
+        user, item = F.embedding(features["user"], self.user), F.embedding(features["item"], self.item)
+        return {"user": user, "item": item, "history": F.embedding(features["history"].values, self.item)}
 
 
 def attend(history: Tensor, offsets: Tensor, queries: Tensor) -> Tensor:
@@ -45,19 +47,16 @@ class SequenceModel(nn.Module):
         self.bottom = nn.Sequential(nn.Linear(2, DIM), nn.ReLU(), nn.Linear(DIM, DIM))
         self.top = nn.Sequential(nn.Linear(3 * DIM + 3 * (3 + HEADS), 64), nn.ReLU(), nn.Linear(64, 1))
         self.attend = attend_padded if plain else attend
-        user, item = (nn.EmbeddingBag(rows, DIM) for rows in (users, items))
-        for bag in user, item:
-            nn.init.normal_(bag.weight, std=0.02)
-        bags = {"user": user, "item": item, "history": item}
-        self.embedding = (
-            PlainRows(user, item) if plain else opspack.TableBatchedEmbedding.from_embedding_bags(bags, pooling="none")
-        )
+        user, item = (nn.Embedding(rows, DIM) for rows in (users, items))
+        for table in user, item:
+            nn.init.normal_(table.weight, std=0.02)
+        modules = {"user": user, "item": item, "history": item}
+        self.embedding = PlainRows(user, item) if plain else opspack.EmbeddingDict.from_modules(modules)
 
-    def forward(self, dense: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
+    def forward(self, dense: Tensor, features: dict[str, Any]) -> Tensor:
         """The logit of a click for each sample."""
-        size, rows = dense.shape[0], self.embedding(indices, offsets)
-        user, item, history = rows.split([size, size, rows.shape[0] - 2 * size])
-        interests = self.attend(history, offsets[2 * size :] - 2 * size, self.query(item).view(size, DIM, HEADS))
+        user, item, history = self.embedding(features).values()
+        interests = self.attend(history, features["history"].offsets, self.query(item).view(-1, DIM, HEADS))
         vectors = torch.stack([self.bottom(dense), user, item], 1)
         dots = (vectors[:, :, None] * torch.cat([vectors, interests], 1)[:, None]).sum(3)
         return self.top(torch.cat([vectors.flatten(1), dots.flatten(1)], 1))[:, 0] + dots[:, 1, 2]

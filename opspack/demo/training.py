@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -36,12 +37,12 @@ def auc(scores: Tensor, clicks: Tensor) -> float:
 
 @torch.no_grad()
 def held_out_auc(model: nn.Module, samples: Samples) -> float:
-    scores = [model(*samples.batch(part)[:3]).cpu() for part in samples.held_out.split(16 * BATCH)]
+    scores = [model(*samples.batch(part)[:2]).cpu() for part in samples.held_out.split(16 * BATCH)]
     return auc(torch.cat(scores), samples.clicks[samples.held_out])
 
 
-def _loss(model: nn.Module, dense: Tensor, indices: Tensor, offsets: Tensor, clicks: Tensor) -> Tensor:
-    return F.binary_cross_entropy_with_logits(model(dense, indices, offsets), clicks)
+def _loss(model: nn.Module, dense: Tensor, features: dict[str, Any], clicks: Tensor) -> Tensor:
+    return F.binary_cross_entropy_with_logits(model(dense, features), clicks)
 
 
 def _compiled_loss(device: torch.device) -> Callable[..., Tensor]:
@@ -60,7 +61,7 @@ class Run:
 
     def __init__(self, model: nn.Module, samples: Samples, checkpoint: Path) -> None:
         self.model, self.samples, self.checkpoint = model.to(samples.device), samples, checkpoint
-        tables = [part.weight for part in model.modules() if isinstance(part, opspack.TableBatchedEmbedding)]
+        tables = [part.weight for part in model.modules() if isinstance(part, opspack.EmbeddingDict)]
         others = [parameter for parameter in model.parameters() if not any(parameter is table for table in tables)]
         self.optimizers: list[torch.optim.Optimizer] = [torch.optim.Adagrad(others, lr=LEARNING_RATE)]
         if tables:

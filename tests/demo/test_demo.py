@@ -50,8 +50,9 @@ def test_unusable_ratings(tmp_path):
 def test_history_holds_the_users_earlier_items_only():
     found = Ratings(*map(torch.tensor, ([1, 0, 1, 1], [5, 6, 7, 8], [0.0, 1, 0, 1], [30, 99, 10, 20])))
     batch = data.Samples(found, 0, torch.device("cpu")).batch(torch.tensor([3, 0, 2]))
-    assert batch.indices.tolist() == [1, 0, 1, 5, 6, 8, 7, 8, 7]
-    assert batch.offsets.tolist() == [0, 1, 2, 3, 4, 5, 6, 8, 8, 9]
+    user, item, history = batch.features.values()
+    assert (user.tolist(), item.tolist()) == ([1, 0, 1], [5, 6, 8])
+    assert (history.values.tolist(), history.offsets.tolist()) == ([7, 8, 7], [0, 2, 2, 3])
 
 
 def test_auc_counts_pairs():

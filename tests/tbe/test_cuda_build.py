@@ -7,7 +7,7 @@ import opspack
 from opspack.runtime import cuda, nvrtc
 from opspack.runtime.sources import Source
 from tests import emulator
-from tests.tbe import plain
+from tests.tbe import by_name, plain
 
 pytestmark = pytest.mark.skipif(not emulator.has_nvrtc(), reason="needs NVRTC")
 
@@ -41,8 +41,16 @@ def test_kernels_compile(monkeypatch, architecture, dtype, dims, optimizer):
             module(indices, offsets, weights).sum().backward()
         if batch == 4 and pooled:
             getattr(opspack.optim, optimizer)(module.parameters()).step()
+    tables = [opspack.Table("user", 30, dims[0], lr_scale=2), *by_name.TABLES[1:]]
+    module = (
+        by_name.build(tables=tables, dtype=dtype)
+        if architecture == 90
+        else by_name.build(tables=tables, features={"user": "user"})
+    )
+    sum(output.sum() for output in module(by_name.draw(module)).values()).backward()
+    opspack.optim.SGD(module.parameters()).step()
     assert ("tbe_cache_replace" in built) == bool(cached)
     assert built >= {
-        *("tbe_forward_v1", "tbe_forward_v2", "tbe_forward_unpooled", "tbe_weights_grad", "tbe_merge"),
+        *("tbe_forward_v1", "tbe_forward_v2", "tbe_forward_unpooled", "tbe_weights_grad", "tbe_merge", "tbe_pack"),
         *("tbe_sort_small", "tbe_sort_keys", "tbe_sort_count", "tbe_sort_move", "tbe_update_plan", "tbe_update"),
     }

@@ -226,12 +226,11 @@ def test_features_that_are_joined_again(device, join):
     user, tags = module({"user": ids, "tags": ids}).values()
     pieces = {"after another": [torch.ones_like(user), user, tags], "reversed": [tags, user]}.get(join, [user, tags])
     joined = torch.stack(pieces, 1) if join == "stack" else torch.cat(pieces, 1)
-    joined.register_hook(lambda grad: seen.append(grad.data_ptr()))
-    bias = torch.zeros_like(joined, requires_grad=join == "shared")
+    joined.register_hook(lambda grad: seen.append(grad if join == "shared" else grad.data_ptr()))
     factors = torch.randn_like(joined)
-    ((joined + bias) * factors).sum().backward()
+    (joined * factors).sum().backward()
     if join == "shared":
-        bias.grad.zero_()
+        seen.append(seen.pop().zero_().data_ptr())
     kept = module.weight.grad._contents.read().parts[0].output_grad
     assert (kept.data_ptr() == seen[0]) == (join in ("cat", "stack"))
     of_user, of_tags = factors.flatten(1)[:, -16:].chunk(2, 1)[:: -1 if join == "reversed" else 1]

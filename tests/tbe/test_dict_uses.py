@@ -75,12 +75,12 @@ def test_a_second_derivative():
     tables, batch = by_name.tables_of(module), by_name.draw(module)
     with pytest.raises(NotImplementedError, match="padding_idx"):
         torch.autograd.grad(loss_of(module(batch)), module.weight, create_graph=True)[0].sum().backward()
-    del batch["recent"], batch["topics"]
-    (first,) = torch.autograd.grad(loss_of(module(batch)), module.weight, create_graph=True)
+    ids, trained = torch.tensor([[1, 2], [2, 4]]), [tables["user"], tables["item"]]
+    outputs = module(dict.fromkeys(["user", "clicks", "tags", "friends"], ids))
+    (first,) = torch.autograd.grad(sum(own.sum() for own in outputs.values()) ** 2, module.weight, create_graph=True)
     (first + 1).square().sum().backward()
-    trained = [tables["user"], tables["item"]]
-    firsts = torch.autograd.grad(loss_of(by_name.expected(tables, module.features, batch)), trained, create_graph=True)
-    sum((own + 1).square().sum() for own in firsts).backward()
+    total = 2 * tables["user"][ids].sum() + tables["item"][ids].sum() / 2 + tables["tag"][ids].sum() / 2
+    sum((own + 1).square().sum() for own in torch.autograd.grad(total**2, trained, create_graph=True)).backward()
     for actual, table in zip(plain.dense_grads(module), trained, strict=False):
         plain.assert_close(actual, table.grad, 1000)
 

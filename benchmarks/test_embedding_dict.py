@@ -1,10 +1,11 @@
 """An eager step of `EmbeddingDict`, beside the flat call and a dict of `nn.EmbeddingBag`s with sparse gradients.
 
-The workload is `criteo` with uneven bags, and no two batches have one size. All three do row-wise Adagrad; torch has
-none, so it is also timed with its own SGD, which does less.
+The workload is `criteo` with uneven bags, and no two batches have one size. The rule is row-wise Adagrad. torch has
+none, so it is timed with one written here, and with its own SGD, which does less.
 """
 
 import functools
+import gc
 import itertools
 from dataclasses import replace
 
@@ -50,8 +51,12 @@ class RowwiseAdagrad(torch.optim.Optimizer):
             table.index_add_(0, rows, grad / (sums[rows].sqrt() + 1e-8)[:, None], alpha=-self.defaults["lr"])
 
 
-def build(name, workload, device):
+@functools.lru_cache(1)
+def build(name, device):
     """A function from a batch to its list of outputs, and the optimizer."""
+    gc.collect()  # Earlier contenders' tables.
+    torch.cuda.empty_cache()
+    workload, _ = batches(device)
     if name.startswith("torch"):
         options = {"mode": "sum", "sparse": True, "include_last_offset": True, "device": device}
         bags = nn.ModuleDict(
@@ -72,7 +77,7 @@ def build(name, workload, device):
 def test_eager_step(measure, device, name, case):
     """Each output is given a gradient of its own; or they are joined, as a model does, and take part in a loss."""
     workload, drawn = batches(device)
-    (forward, optimizer), rotation = build(name, workload, device), itertools.cycle(drawn)
+    (forward, optimizer), rotation = build(name, device), itertools.cycle(drawn)
     whole = torch.randn(workload.output_shape(drawn[0][0]), device=device) / workload.batch
     pieces = [whole] if name == "flat" else [own.clone() for own in whole.split([s.dim for s in workload.shapes], 1)]
 

@@ -5,6 +5,7 @@ from opspack import _checkout  # noqa: F401  (first: it makes opspack.meta impor
 # isort: split
 from opspack import compat, optim
 from opspack.capture import graphed
+from opspack.distributed import replicate
 from opspack.jagged import (
     asynchronous_complete_cumsum,
     asynchronous_exclusive_cumsum,
@@ -136,5 +137,6 @@ __all__ = [
     "permute_2D_sparse_data_input1D",
     "permute_pooled_embs",
     "regroup_keyed_tensor",
+    "replicate",
     "segment_sum_csr",
 ]

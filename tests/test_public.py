@@ -169,6 +169,7 @@ permute_2D_sparse_data(permute, lengths, values, weights=None, permuted_lengths_
 permute_2D_sparse_data_input1D(permute, lengths, values, stride, weights=None, permuted_lengths_sum=None)
 permute_pooled_embs(pooled_embs, offset_dim_list, permute_list)
 regroup_keyed_tensor(pooled_embs, keys, lengths, groups)
+replicate(model, group=None)
 segment_sum_csr(batch_size, csr_seg, values)""",
     )
 

@@ -14,7 +14,19 @@ FILES = {
     for own, path in PATHS.items()
 }
 # Each may import those before it.
-FAMILIES = ["runtime", "jagged", "sparse", "transfer", "tbe", "quantized", "optim", "capture", "compat", "demo"]
+FAMILIES = [
+    "runtime",
+    "jagged",
+    "sparse",
+    "transfer",
+    "tbe",
+    "quantized",
+    "optim",
+    "distributed",
+    "capture",
+    "compat",
+    "demo",
+]
 DESCRIPTIONS = ("layout", "rules", "routing")
 
 

@@ -105,6 +105,11 @@ def has_hooks(module: nn.Module, parameter: Tensor) -> bool:
     return any((*around, parameter._backward_hooks, parameter._post_accumulate_grad_hooks))
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it as the running backward pass ends, unless that fails. A callback may add another."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without its preparations for `torch.func`'s transforms."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
@@ -196,3 +201,24 @@ def ddp_parameters() -> list[nn.Parameter]:
     """Those whose gradients the DistributedDataParallel that this call runs inside, if any, will reduce."""
     ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
     return [] if ddp is None else ddp._module_parameters
+
+
+def ddp_ignore(ddp: nn.parallel.DistributedDataParallel, parameters: dict[str, nn.Parameter]) -> list[nn.Parameter]:
+    """Has a wrapper that is just taking its module leave `parameters` alone, and returns those that it keeps."""
+    # Its reducer spells the module's own parameters with a leading dot.
+    ddp.parameters_to_ignore |= {spelled for name in parameters for spelled in (name, f".{name}")}
+    for parameter in parameters.values():
+        parameter._ddp_ignored = True  # type: ignore[attr-defined]
+    ignored = set(map(id, parameters.values()))
+    ddp._module_parameters = [parameter for parameter in ddp._module_parameters if id(parameter) not in ignored]
+    return ddp._module_parameters
+
+
+def ddp_outlives_inputs(ddp: nn.parallel.DistributedDataParallel) -> bool:
+    """Whether it is under a `Join` in which a rank with no more data goes on with DDP's collectives alone."""
+    return ddp._join_config.enable and not ddp._join_config.throw_on_early_termination
+
+
+def ddp_outputs(output: Any) -> list[Tensor]:
+    """The tensors that DDP finds in a forward's result."""
+    return list(nn.parallel.distributed._find_tensors(output))

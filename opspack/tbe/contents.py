@@ -84,6 +84,13 @@ class Contents:
             if not self.traced:
                 held.bound(other)
 
+    def replace(self, total: Sum) -> None:
+        """Outside a capture, and while no program holds its memory."""
+        if isinstance(self._held, Ledger):
+            self._held.replace(total)
+        else:
+            self._held = total
+
     def expose(self, dtype: torch.dtype, use: object, lasting: bool) -> Tensor:
         """Becomes a plain tensor, for `use` to write to. With `lasting`, a view of it must follow later changes too."""
         held, capture = self._now()

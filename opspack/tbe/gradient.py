@@ -176,7 +176,8 @@ def _warn_dense(use: object) -> None:
         _warned = True
         warnings.warn(
             f"{use} turned the gradient of a TableBatchedEmbedding into a dense tensor as large as its tables. That is "
-            "right but slow: train the tables with opspack.optim, and keep them out of DDP and dense regularisers.",
+            "right but slow: train the tables with opspack.optim, call opspack.replicate before DDP, and keep them out "
+            "of dense regularisers.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -34,9 +34,12 @@ class Part(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [self.output_grad, *self.lookups, *([] if self.factor is None else [self.factor])]
 
+    def unscaled(self) -> "Part":
+        """The same value, with the factor in its output gradient."""
+        return self if self.factor is None else Part(self.output_grad.float() * self.factor, self.lookups)
+
     def clamped(self, limit: float) -> "Part":
-        grad = self.output_grad if self.factor is None else self.output_grad.float() * self.factor
-        return Part(grad.clamp(-limit, limit), self.lookups)
+        return Part(self.unscaled().output_grad.clamp(-limit, limit), self.lookups)
 
     def folded(self) -> list[Tensor]:
         """The sorted lookups, with the factor in their scales."""
@@ -144,17 +147,26 @@ class Sum:
 
     def bound(self, added: "Sum") -> None:
         """Reduces the parts if, with those just `added`, they have outgrown the tables, as when nothing ever steps."""
-        self._bytes += sum(_PART_BYTES + sum(tensor.nbytes for tensor in part.tensors()) for part in added.parts)
-        layout = Layout.of(self.spec)
-        if self.parts and self._passes > _FREE_PASSES and self._bytes > 4 * layout.numel:
-            if self.spec in CLAMPED.values():
-                return
-            reduced = Sum(self.spec, self.device)
-            with torch.inference_mode(False):
-                reduced.dense = torch.zeros(layout.numel, dtype=torch.float32, device=self.device)
-                reduced.touched = torch.zeros(layout.total_rows, dtype=torch.bool, device=self.device)
-            reduced._reduce(self.parts)
-            self.dense, self.touched, self.parts = reduced.dense, reduced.touched, []
+        self._bytes += _size(added.parts)
+        outgrown = self.parts and self._passes > _FREE_PASSES and self._bytes > 4 * Layout.of(self.spec).numel
+        if outgrown and self.spec not in CLAMPED.values():
+            self.reduce_()
+
+    def reduce_(self) -> "Sum":
+        """Of a sum that holds only parts."""
+        layout, reduced = Layout.of(self.spec), Sum(self.spec, self.device)
+        with torch.inference_mode(False):
+            reduced.dense = torch.zeros(layout.numel, dtype=torch.float32, device=self.device)
+            reduced.touched = torch.zeros(layout.total_rows, dtype=torch.bool, device=self.device)
+        reduced._reduce(self.parts)
+        self.dense, self.touched, self.parts = reduced.dense, reduced.touched, []
+        return self
+
+    def with_parts(self, parts: list[Part]) -> "Sum":
+        """A sum of other parts, which counts as many passes towards `bound`."""
+        other = Sum(self.spec, self.device, parts)
+        other._passes, other._bytes = self._passes, _size(parts)
+        return other
 
     def _reduce(self, parts: list[Part]) -> None:
         assert self.dense is not None
@@ -200,6 +212,10 @@ class Sum:
         other = Sum(self.spec, device, [Part.of([t.to(device) for t in part.tensors()]) for part in self.parts])
         other.dense, other.touched = (None if t is None else t.to(device) for t in (self.dense, self.touched))
         return other
+
+
+def _size(parts: list[Part]) -> int:
+    return sum(_PART_BYTES + sum(tensor.nbytes for tensor in part.tensors()) for part in parts)
 
 
 def _merge(parts: list[Part], sources_per_row: int) -> list[Tensor]:

@@ -134,6 +134,18 @@ def test_an_optimizers_hooks_are_found():
         assert private.load_hooks(optimizer) == ([min], [max])
 
 
+def test_a_callback_that_another_adds_ends_the_backward_pass():
+    calls, x = [], torch.ones(1, requires_grad=True)
+
+    def hook(_):
+        private.after_backward(lambda: private.after_backward(lambda: calls.append("added")))
+        private.after_backward(lambda: calls.append(x.grad.item()))
+
+    x.register_hook(hook)
+    x.sum().backward()
+    assert calls == [1, "added"]
+
+
 @pytest.mark.gpu
 def test_the_raw_stream_is_the_current_one():
     with torch.cuda.stream(stream := torch.cuda.Stream()):

@@ -17,7 +17,7 @@ from opspack.distributed.averaging import Local, Offer
 from opspack.distributed.ranks import Ranks
 from opspack.optim.base import RowOptimizer
 from opspack.runtime import faults, graphs, private
-from opspack.tbe.module import IN_BACKWARD_HOOKS
+from opspack.tbe.base import IN_BACKWARD_HOOKS
 
 REPLICATED = WeakIdKeyDictionary()
 """For each replicated weight, its `Replicas`."""
@@ -94,13 +94,18 @@ class Replicas:
         refuse_in_backward(weight)
         refuse_capture(weight.device)
         self._unsent.add(id(weight))
+        if private.in_compiled_autograd():
+            raise NotImplementedError(
+                "compiled autograd does not tell opspack.replicate when a backward pass ends, so the ranks cannot "
+                "average their gradients; turn it off, and compile the model alone"
+            )
         if not self._deferred:
             self._queue()
             self._due = True
 
     @private.outside_dynamo
     def _after_other(self, parameter: Tensor) -> None:
-        if (self._awaited or not self._under_ddp) and dist.is_initialized():
+        if not torch.compiler.is_compiling() and (self._awaited or not self._under_ddp) and dist.is_initialized():
             refuse_capture(parameter.device)
             self._queue()
             self._due = True
@@ -109,7 +114,7 @@ class Replicas:
     @private.outside_dynamo
     def _queue(self, gradient: Tensor | None = None) -> None:
         """DDP's own collectives, some of which also end the pass, must come before ours on every rank."""
-        if self._queued() is None:
+        if not torch.compiler.is_compiling() and self._queued() is None:
             last = partial(self._end_backward)
             self._queued, self._due = weakref.ref(last), False
             private.after_backward(partial(private.after_backward, last))

@@ -5,6 +5,7 @@ A name that disappears is an error. `tests/runtime/test_private.py` checks each 
 
 import contextlib
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -103,6 +104,11 @@ def has_hooks(module: nn.Module, parameter: Tensor) -> bool:
     """Whether any runs around the module's forward or backward, or on the parameter's gradient."""
     around = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return any((*around, parameter._backward_hooks, parameter._post_accumulate_grad_hooks))
+
+
+def in_compiled_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and module.in_compiled_autograd_region
 
 
 def after_backward(callback: Callable[[], None]) -> None:

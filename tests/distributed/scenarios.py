@@ -11,12 +11,14 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import opspack
+from opspack import Feature, Table
 from opspack.distributed.ranks import Ranks
 from tests.distributed.models import (
     Model,
@@ -268,6 +270,42 @@ def only_tables():
         plain.assert_close(actual, table - 0.1 * table.grad / 2)
 
 
+@scenario()
+def features_by_name_with_a_frozen_table_and_a_tied_head():
+    rank = dist.get_rank()
+    torch.manual_seed(rank)
+    tables = [Table("user", 3000, 8), Table("fixed", 9, 4, trainable=False), Table("item", 11, 4, lr_scale=0.5)]
+    features = {"user": "user", "fixed": "fixed", "seen": Feature("item", pooling="mean", padding_idx=0)}
+    emb = opspack.replicate(opspack.EmbeddingDict(tables, features))
+    user, fixed, item = twins = [emb.table(table.name).clone().requires_grad_() for table in tables]
+    users, seen = torch.randint(9, (3 + rank,)), torch.randint(11, (3 + rank, 3))
+    if rank:
+        outputs = [*emb({"user": users, "fixed": users}).values(), emb.lookup("item", seen) @ emb.matrix("item").T]
+        expected = [user[users], fixed[users], item[seen] @ item.T]
+    else:
+        outputs = [*emb({"user": users, "seen": seen}).values()]
+        expected = [user[users], F.embedding_bag(seen, item, mode="mean", padding_idx=0)]
+    for own in outputs, expected:
+        sum(output.square().sum() for output in own).backward()
+    opspack.optim.SGD(emb.parameters(), lr=0.1).step()
+    assert_same_on_all_ranks([emb.weight.detach()])
+    for table, twin, rate in zip(tables, twins, (0.1, 0, 0.05), strict=True):
+        dist.all_reduce(grad := torch.zeros_like(twin) if twin.grad is None else twin.grad)
+        torch.testing.assert_close(emb.table(table.name), twin - rate * grad / 2)
+
+
+@scenario()
+def a_whole_model_in_bf16_with_combined_optimizers():
+    class Rounded(Model):
+        def look_up(self, number, *batch):
+            return self.embs[number](*batch)
+
+    model = replicated(Rounded, count=2).bfloat16()
+    ours = opspack.optim.Adam([*model.embs.parameters(), model.head.weight], lr=1e-3)
+    steps(uneven)(DistributedDataParallel(model), opspack.optim.Combined(ours, torch.optim.SGD([model.head.bias])))
+    assert_same_on_all_ranks(values(model))
+
+
 @scenario(None, 4)
 def host_tables(cache_rows):
     compare(steps(uneven), location="host", cache_rows=cache_rows)
@@ -461,6 +499,14 @@ def refuses_in_backward():
         with pytest.raises(NotImplementedError, match="in_backward=False"):
             misuse()
     assert torch.equal(start, optimizer.param_groups[0]["params"][0])
+
+
+@scenario()
+def refuses_compiled_autograd():
+    loss = replicated()(*batch())
+    compiling = torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager"))
+    with compiling, pytest.raises(NotImplementedError, match="compiled autograd"):
+        loss.backward()
 
 
 @scenario()

@@ -148,8 +148,9 @@ masked_index_select_(dst, indices, values, count=None, use_pipeline=False, prefe
 masked_select_jagged_1d(values, lengths, mask, check_length=True, total_L=None)
 nested_to_jagged(nested)
 offsets_range(offsets, range_size)
-optim.Adagrad(params, lr=0.01, *, eps=1e-10, weight_decay=0.0, max_gradient=None, stochastic_rounding=True, in_backward=False)
-optim.Adam(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0, *, max_gradient=None, stochastic_rounding=True, in_backward=False)
+optim.Adagrad(params, lr=0.01, *, eps=1e-10, initial_accumulator_value=0.0, weight_decay=0.0, max_gradient=None, stochastic_rounding=True, in_backward=False, seed=None)
+optim.Adam(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0, *, max_gradient=None, stochastic_rounding=True, in_backward=False, seed=None)
+optim.AdamW(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.01, *, max_gradient=None, stochastic_rounding=True, in_backward=False, seed=None)
 optim.Combined(*optimizers)
 optim.Combined.add_param_group(param_group)
 optim.Combined.load_state_dict(state_dict)
@@ -158,12 +159,12 @@ optim.Combined.state
 optim.Combined.state_dict()
 optim.Combined.step(closure=None)
 optim.Combined.zero_grad(set_to_none=True)
-optim.LAMB(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0, *, max_gradient=None, stochastic_rounding=True, in_backward=False)
-optim.LARS(params, lr=0.01, *, momentum=0.9, eta=0.001, weight_decay=0.0, max_gradient=None, stochastic_rounding=True, in_backward=False)
-optim.PartialRowwiseAdam(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0, *, max_gradient=None, stochastic_rounding=True, in_backward=False)
-optim.PartialRowwiseLAMB(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0, *, max_gradient=None, stochastic_rounding=True, in_backward=False)
-optim.RowwiseAdagrad(params, lr=0.01, *, eps=1e-08, weight_decay=0.0, decoupled_weight_decay=False, max_norm=None, max_gradient=None, stochastic_rounding=True, in_backward=False)
-optim.SGD(params, lr=0.001, *, weight_decay=0.0, max_gradient=None, stochastic_rounding=True, in_backward=False)
+optim.LAMB(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0, *, max_gradient=None, stochastic_rounding=True, in_backward=False, seed=None)
+optim.LARS(params, lr=0.01, *, momentum=0.9, eta=0.001, weight_decay=0.0, max_gradient=None, stochastic_rounding=True, in_backward=False, seed=None)
+optim.PartialRowwiseAdam(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0, *, max_gradient=None, stochastic_rounding=True, in_backward=False, seed=None)
+optim.PartialRowwiseLAMB(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0, *, max_gradient=None, stochastic_rounding=True, in_backward=False, seed=None)
+optim.RowwiseAdagrad(params, lr=0.01, *, eps=1e-08, initial_accumulator_value=0.0, weight_decay=0.0, decoupled_weight_decay=False, max_norm=None, max_gradient=None, stochastic_rounding=True, in_backward=False, seed=None)
+optim.SGD(params, lr=0.001, *, momentum=0.0, weight_decay=0.0, max_gradient=None, stochastic_rounding=True, in_backward=False, seed=None)
 permute_1D_sparse_data(permute, lengths, values, weights=None, permuted_lengths_sum=None)
 permute_2D_sparse_data(permute, lengths, values, weights=None, permuted_lengths_sum=None)
 permute_2D_sparse_data_input1D(permute, lengths, values, stride, weights=None, permuted_lengths_sum=None)
@@ -180,6 +181,7 @@ def test_op_schemas():
         "\n".join(schemas),
         """\
 opspack::cumsum(Tensor terms, str form) -> Tensor
+opspack::dense_update_(Tensor(a0!)[] weights, Tensor(a1!)[] states, Tensor[] grads, Tensor settings, Tensor? factor, Tensor? skip, str rule, float limit) -> ()
 opspack::dequantize_rows(Tensor input, SymInt bits, str header, bool header_last, SymInt? dim, str output_dtype) -> Tensor
 opspack::emb_inplace_update(Tensor(a0!) dev_weights, Tensor(a1!) uvm_weights, Tensor weights_placements, Tensor weights_offsets, Tensor weights_tys, Tensor D_offsets, Tensor update_weights, Tensor update_table_indices, Tensor update_row_indices, Tensor update_offsets, SymInt row_alignment, Tensor(a11!)? lxu_cache_weights, Tensor? lxu_cache_locations, Tensor? rows_per_table) -> ()
 opspack::jagged_checked_offsets(Tensor offsets, SymInt limit, str name, str bound) -> Tensor

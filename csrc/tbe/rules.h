@@ -1,7 +1,8 @@
-// The optimizers, for the CPU and CUDA update kernels alike. T is float, or a vector of floats on the CPU.
+// The optimizers, for the CPU and CUDA kernels alike. T is float, or a vector of floats on the CPU.
 //
 // A kernel sums a row's gradient g and then calls a rule:
 //   measure(step, g, w, states, measures)  for each element, if the rule needs sums over the row; it adds to them
+//   combine(x, y)                          to join the measures of two parts of a row, in any order; 0 must be neutral
 //   begin(step, measures, dim, state)      once, to advance the row's own state; it returns what `apply` needs
 //   apply(step, row, g, w, states)         for each element, to change the weight and the states kept per element
 // opspack/tbe/rules.py has the same formulas in PyTorch.
@@ -70,7 +71,7 @@ struct alignas(16) Step {
 struct Rule {
   static constexpr int kStates = 0;  // Per element.
   static constexpr int kMeasures = 0;
-  static constexpr bool kMeasuresStates = false;
+  static constexpr bool kMeasuresStates = false;  // Without it, `measure` must not read the states.
   static constexpr bool kRowState = false;
   static constexpr bool kUpdates = true;
   struct Row {};
@@ -87,6 +88,17 @@ struct SGD : Rule {
   template <class T>
   static INLINE void apply(const Step& s, Row, T g, T& w, T*) {
     w -= s.lr * (g + s.l2_decay * w);
+  }
+};
+
+// beta1 is its momentum.
+struct MomentumSGD : Rule {
+  static constexpr int kStates = 1;
+
+  template <class T>
+  static INLINE void apply(const Step& s, Row, T g, T& w, T* velocity) {
+    *velocity = s.beta1 * *velocity + (g + s.l2_decay * w);
+    w -= s.lr * *velocity;
   }
 };
 
@@ -171,17 +183,17 @@ struct PartialRowwiseAdam : Rule {
   static constexpr int kMeasures = 1;
   static constexpr bool kRowState = true;
   struct Row {
-    float rate, lr;
+    float rate, decay, lr;
   };
 
   static INLINE Row begin(const Step& s, const float* squares, int dim, float& moment) {
     moment = s.beta2 * moment + s.rest2 * divide(*squares, float(dim));
-    return {divide(s.unbias1, square_root(moment * s.unbias2) + s.eps), s.lr};
+    return {divide(s.unbias1, square_root(moment * s.unbias2) + s.eps), s.decoupled_decay, s.lr};
   }
   template <class T>
   static INLINE void apply(const Step& s, Row row, T g, T& w, T* moment) {
     *moment = s.beta1 * *moment + s.rest1 * g;
-    w -= row.lr * (row.rate * *moment + s.decoupled_decay * w);
+    w -= row.lr * (row.rate * *moment + row.decay * w);
   }
 };
 
@@ -223,7 +235,13 @@ struct PartialRowwiseLAMB : PartialRowwiseAdam {
   }
   static INLINE Row begin(const Step& s, const float* sums, int dim, float& moment) {
     const float rate = PartialRowwiseAdam::begin(s, sums, dim, moment).rate;
-    return {rate, s.lr * trust_ratio(square_root(sums[1]), norm_of_pair(s.decoupled_decay, rate, sums + 1))};
+    // In a row of one element, such as a bias has, the two terms often cancel and leave their norm no digits.
+    // But there the step is just lr * |w|, in the direction of their sum.
+    if (const float along = s.decoupled_decay * sums[1] + rate * sums[2]; dim == 1 && (along > 0 || along < 0)) {
+      return {0.0f, along > 0 ? 1.0f : -1.0f, s.lr};
+    }
+    const float norm = norm_of_pair(s.decoupled_decay, rate, sums + 1);
+    return {rate, s.decoupled_decay, s.lr * trust_ratio(square_root(sums[1]), norm)};
   }
 };
 

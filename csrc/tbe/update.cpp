@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "tbe/apply_rule.h"
 #include "tbe/rows.h"
 #include "tbe/update.h"
 
@@ -23,35 +24,12 @@ struct Task {
 INLINE void update_row(const Update& u, const Step& step, const Table& table, u32 entry, const float* grad) {
   const u32 number = u.sorted.entries[entry].row;
   const RowData data = u.data_of(table, number, entry);
-  const auto for_each_vector = [&](auto body) __attribute__((always_inline)) {
-    int column = 0;
-    for (; column + kLanes <= table.dim; column += kLanes) body(column, kLanes);
-    if (column < table.dim) body(column, table.dim - column);
-  };
-
-  typename R::Row row = {};
-  if constexpr (R::kMeasures > 0) {
-    Floats measures[R::kMeasures] = {};
-    for_each_vector([&](int column, int lanes) __attribute__((always_inline)) {
-      Floats w = R::kUpdates ? load(data.weight + column, lanes) : Floats{}, states[R::kStates + 1];
-      for (int s = 0; s < R::kStates; ++s) states[s] = load(data.states[s] + column, lanes);
-      R::measure(step, load(grad + column, lanes), w, states, measures);
-    });
-    float totals[R::kMeasures], unused;
-    for (int m = 0; m < R::kMeasures; ++m) totals[m] = kSame<R, NormMax> ? 0 : sum(measures[m]);
-    for (int lane = 0; kSame<R, NormMax> && lane < kLanes; ++lane) *totals = R::combine(*totals, measures[0][lane]);
-    row = R::begin(step, totals, table.dim, R::kRowState ? *data.row_state : unused);
-  }
-  if (!R::kUpdates) return;
   data.mark_changed();
   StochasticRounder<Floats, Words> round_at_random(step, table.first_row + number, lane_numbers());
-  for_each_vector([&](int column, int lanes) __attribute__((always_inline)) {
-    Floats w = load(data.weight + column, lanes), states[R::kStates + 1];
-    for (int s = 0; s < R::kStates; ++s) states[s] = load(data.states[s] + column, lanes);
-    R::apply(step, row, load(grad + column, lanes), w, states);
-    store(data.weight + column, STOCHASTIC ? round_at_random(w) : w, lanes);
-    for (int s = 0; s < R::kStates; ++s) store(data.states[s] + column, states[s], lanes);
-  });
+  apply_rule<R>(
+      step, table.dim, data.weight, data.states, data.row_state,
+      [&](int column, int lanes) __attribute__((always_inline)) { return load(grad + column, lanes); },
+      [&](Floats w) __attribute__((always_inline)) { return STOCHASTIC ? round_at_random(w) : w; });
 }
 
 void run_task(const Update& u, const Step step, const Task task, float* grad) {

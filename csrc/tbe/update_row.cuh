@@ -115,6 +115,10 @@ INLINE void deliver(const Update& u, const Step& step, const Table& table, Targe
         }
         if (slice == slices - 1) begin_row();
       }
+      if (R::kMeasures == 0 && slice == 0) {
+        if (R::kRowState) __syncwarp();  // Every lane has read the old state.
+        begin_row();
+      }
       if constexpr (R::kUpdates) {
         if (round == 0 || !updates) continue;
         Values w, next[R::kStates + 1];

@@ -1,4 +1,4 @@
-"""Fused optimizers for `TableBatchedEmbedding`. They update any other parameter by the same formula."""
+"""Fused optimizers for embedding tables, which update a model's other parameters by the same formula."""
 
 from opspack.optim.combined import Combined
 from opspack.optim.optimizers import (
@@ -7,6 +7,7 @@ from opspack.optim.optimizers import (
     SGD,
     Adagrad,
     Adam,
+    AdamW,
     PartialRowwiseAdam,
     PartialRowwiseLAMB,
     RowwiseAdagrad,
@@ -18,6 +19,7 @@ __all__ = [
     "SGD",
     "Adagrad",
     "Adam",
+    "AdamW",
     "Combined",
     "PartialRowwiseAdam",
     "PartialRowwiseLAMB",

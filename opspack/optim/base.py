@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import gc
+import math
+import numbers
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -12,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from opspack.optim import checkpoint
+from opspack.optim import checkpoint, dense, scaling
 from opspack.optim.group import Group, check_options, refuse_stock_options
+from opspack.optim.kernels import Options
+from opspack.optim.scaling import UNSCALED, Scale
 from opspack.optim.state import State
 from opspack.runtime import faults, interrupts, private
 from opspack.runtime.eager import unobserved
@@ -27,43 +31,67 @@ from opspack.tbe.table_options import keep_table_options
 _OWN_HOOKS = {id(refuse_views), id(fit_half_tables), id(keep_table_options)}  # Only stock optimizers need these.
 
 
+def is_hooked(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a program's hooks run around its step."""
+    return not _OWN_HOOKS.issuperset(map(id, private.step_hooks(optimizer)))
+
+
 class RowOptimizer(torch.optim.Optimizer):
-    """Applies the rule `_rule` of `opspack.tbe.rules` to tables, in fused kernels, and to dense parameters."""
+    """Applies the rule `_rule` of `opspack.tbe.rules` to tables and to dense parameters, in fused kernels."""
 
     _rule: ClassVar[str]
     _knows_tables = True  # It honours their `lr_scale` and `trainable`.
+    _optional: ClassVar[tuple[str, ...]] = ()
+    """Options that are left out of the groups if they are 0, so that older checkpoints fit key for key."""
+    _seed: int | None = None
 
-    def __init__(self, params: ParamsT, in_backward: bool, **defaults: Any) -> None:
+    def __init__(self, params: ParamsT, in_backward: bool, seed: int | None = None, **defaults: Any) -> None:
         check_options(defaults)
-        self._in_backward = in_backward
+        if seed is not None and (isinstance(seed, bool) or not isinstance(seed, numbers.Integral)):
+            raise TypeError(f"seed must be an integer, or None for torch.initial_seed(), got {seed!r}")
+        defaults = {name: value for name, value in defaults.items() if name not in self._optional or value}
+        self._in_backward, self._seed = in_backward, None if seed is None else int(seed)
         self._states: dict[Tensor, State] = {}
         super().__init__(params, {**defaults, "format_version": checkpoint.FORMAT_VERSION})
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """If true, GradScaler leaves unscaling to `step`, and that is how `step` learns that it must refuse."""
-        return self._in_backward
+        """If true, GradScaler leaves unscaling to `step`. That is also how `in_backward` learns that it must refuse.
+
+        A hook, or a subclass's own `step`, would see gradients that are still scaled, so then the scaler does the work.
+        """
+        alone = type(self).step is RowOptimizer.step and not is_hooked(self)
+        return self._in_backward or (alone and scaling.is_asked_by_scaler())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """State is made at once, so that a step allocates nothing lasting and can be captured with no warm-up."""
         super().add_param_group(param_group)
         group = Group(self.param_groups.pop())
         self._check(group)
-        self._add_states(group["params"])
+        self._add_states(group, group["params"])
         self.param_groups.append(group)
         self._connect(group, group["params"])
 
     def _check(self, group: Group) -> None:
         check_options(group)
-        refuse_stock_options(group, self.defaults, type(self).__name__)
+        self._refuse_ignored(group)
 
-    def _add_states(self, parameters: list[Tensor]) -> None:
+    def _refuse_ignored(self, group: Group) -> None:
+        """Raises for an option of the group that would have no effect."""
+        refuse_stock_options(group, (*self.defaults, *self._optional), type(self).__name__)
+
+    def _rule_for(self, group: Group) -> str:
+        """The rule, and so the state, that a new parameter of the group gets."""
+        return self._rule
+
+    def _add_states(self, group: Group, parameters: list[Tensor]) -> None:
         refuse_view_among(parameters)
-        # The seed comes from torch's without drawing from it, so that making an optimizer shifts no other random value.
-        new = [parameter for parameter in parameters if parameter not in self._states]
-        seeds = enumerate(new, torch.initial_seed() + (len(self._states) << 32))
+        # torch's seed is read without drawing from it, so that making an optimizer shifts no other random value.
+        first_seed = (torch.initial_seed() if self._seed is None else self._seed) + (len(self._states) << 32)
+        new = enumerate((parameter for parameter in parameters if parameter not in self._states), first_seed)
+        rule, initial = self._rule_for(group), float(group.get("initial_accumulator_value", 0))
         with torch.inference_mode(False):
-            self._states |= {parameter: State(parameter, self._rule, seed % 2**63) for seed, parameter in seeds}
+            self._states |= {parameter: State(parameter, rule, seed % 2**63, initial) for seed, parameter in new}
 
     def _connect(self, group: Group, parameters: list[Tensor]) -> None:
         for parameter in parameters:
@@ -92,10 +120,10 @@ class RowOptimizer(torch.optim.Optimizer):
                 group = self.param_groups[number] = Group(group)
             group.follow()
             if added := [parameter for parameter in group["params"] if parameter not in self._states]:
-                self._add_states(added)
+                self._add_states(group, added)
                 self._connect(group, added)
             if not group.checked:
-                refuse_stock_options(group, self.defaults, type(self).__name__)
+                self._refuse_ignored(group)
                 self._note_limits(group)
                 group.checked = True
             for parameter in group["params"]:
@@ -104,21 +132,30 @@ class RowOptimizer(torch.optim.Optimizer):
                     state.take_over(entry or {})
                     self.state[parameter] = state.live(entry)
 
-    def _prepare(self, due: list[tuple[Tensor, Any]]) -> list[Callable[[], None]]:
+    def _prepare(self, due: list[tuple[Tensor, Any]], scale: Scale = UNSCALED) -> list[Callable[[], None]]:
         """Does all of a step that may raise, and returns the rest, which alone changes anything."""
-        updates = []
+        updates, groups, batches, grads = [], {}, defaultdict(list), []
         for parameter, group in due:
-            state = self._states[parameter]
+            state, grad = self._states[parameter], parameter.grad
             if state.follow(parameter):
                 self.state[parameter] = state.live(self.state[parameter])
-            assert parameter.grad is not None
-            updates.append(state.prepare(parameter, parameter.grad, group))
-        return updates
+            assert grad is not None
+            grads.append(grad)
+            if state.spec is None:
+                groups[id(group)] = group
+                batches[id(group), parameter.device, state.rule_in(group)].append(state.prepare_dense(parameter, grad))
+            else:
+                updates.append(state.prepare(parameter, grad, group, scale.to(parameter.device)))
+        for (key, device, rule), parameters in batches.items():
+            limit = float(groups[key]["max_gradient"] or math.inf)
+            options = Options(groups[key].settings(device), *scale.to(device), rule, limit)
+            updates.append(functools.partial(dense.update, parameters, options))
+        return updates if scale.factor is None else [*updates, functools.partial(scale.unscale_, grads)]
 
-    def _update(self, due: list[tuple[Tensor, Any]], frees: bool = False) -> None:
+    def _update(self, due: list[tuple[Tensor, Any]], scale: Scale = UNSCALED, frees: bool = False) -> None:
         """If it raises, no parameter has changed, and it can be called again. Ctrl-C takes effect as it ends."""
         with faults.postponed():
-            updates = self._prepare(due)
+            updates = self._prepare(due, scale)
             with interrupts.Deferred():
                 for update in updates:
                     update()
@@ -127,8 +164,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, and returns the result of `closure` if there is one."""
-        hooked = not _OWN_HOOKS.issuperset(map(id, private.step_hooks(self)))
-        return self._step(closure) if unobserved() and not hooked else self._wrapped_step(closure)
+        return self._step(closure) if unobserved() and not is_hooked(self) else self._wrapped_step(closure)
 
     # torch's wrapper for hooks and the profiler takes longer than a small update, so `step` adds it only when needed.
     step.hooked = True  # type: ignore[attr-defined]
@@ -145,8 +181,9 @@ class RowOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        faults.poll_before_step()
-        self._update(self._due())
+        with scaling.ForgottenOnError(self):
+            faults.poll_before_step()
+            self._update(self._due(), Scale.of(self))
         return loss
 
     def _rehearse(self) -> None:
@@ -200,7 +237,7 @@ class RowOptimizer(torch.optim.Optimizer):
         self._follow()
         for state in self._states.values():
             state.flush()  # Before the parameters are copied.
-        return {name: getattr(self, name) for name in ("defaults", "param_groups", "_states", "_in_backward")}
+        return {name: getattr(self, name) for name in ("defaults", "param_groups", "_states", "_in_backward", "_seed")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Programs also call it with a new `state` alone, to reset an optimizer."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from opspack.optim import checkpoint, scaling
-from opspack.optim.base import RowOptimizer
+from opspack.optim.base import RowOptimizer, is_hooked
 from opspack.runtime import faults, interrupts, private
 
 _STANDARD_KEYS = ("state", "param_groups")
@@ -123,7 +123,8 @@ class Combined(Optimizer):
         """With a plain member, GradScaler unscales and skips for all, unless a member must see it to refuse it."""
         members = self.optimizers
         refuses = any(isinstance(member, RowOptimizer) and member._in_backward for member in members)
-        return scaling.takes_scale() and (refuses or all(map(scaling.is_fused, members)))
+        alone = type(self).step is Combined.step and not is_hooked(self)
+        return refuses or (alone and scaling.is_asked_by_scaler() and all(map(scaling.is_fused, members)))
 
     @private.disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -136,9 +136,9 @@ class Group(dict[str, Any]):
             mirror.sent[SETTINGS.index("beta1")] = None
 
 
-def refuse_stock_options(group: dict[str, Any], defaults: dict[str, Any], optimizer: str) -> None:
+def refuse_stock_options(group: dict[str, Any], known: Container[str], optimizer: str) -> None:
     for name in _STOCK_OPTIONS:
-        if name not in defaults and group.get(name):
+        if name not in known and group.get(name):
             raise NotImplementedError(
                 f"a parameter group has {name}={group[name]!r}, which opspack.optim.{optimizer} does not apply; "
                 "remove it, or give those parameters to a torch.optim optimizer"
@@ -154,7 +154,7 @@ def _refuse_frozen(value: Tensor, device: torch.device) -> None:
 
 
 def check_options(options: dict[str, Any]) -> None:
-    for name in "lr", "eps", "weight_decay", "momentum", "eta":
+    for name in "lr", "eps", "weight_decay", "momentum", "eta", "initial_accumulator_value":
         value = options.get(name, 0.0)
         if not _is_number(value) or not value >= 0:
             raise ValueError(f"{name} must be one number, 0 or more, got {value!r}")

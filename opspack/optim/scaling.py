@@ -6,24 +6,62 @@ optimizer divides the gradients by the one, and skips the step if the other is n
 
 import contextlib
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
+from opspack.runtime import private
+
 _ATTRIBUTES = ("grad_scale", "found_inf")
-_LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
+
+
+class Scale(NamedTuple):
+    """What a scaler asks of a step, in tensors with no dimensions."""
+
+    factor: Tensor | None = None  # fp32. It multiplies the gradients.
+    skip: Tensor | None = None  # bool.
+
+    @classmethod
+    def of(cls, optimizer: Optimizer) -> "Scale":
+        scale, found = (getattr(optimizer, name, None) for name in _ATTRIBUTES)
+        if scale is None and found is None:
+            return UNSCALED
+        factor = None if scale is None else scale.reshape(()).float().reciprocal()
+        return cls(factor, found.reshape(()) != 0 if isinstance(found, Tensor) else None)
+
+    def to(self, device: torch.device) -> "Scale":
+        return self if self is UNSCALED else Scale(*(None if own is None else own.to(device) for own in self))
+
+    @torch.no_grad()
+    def unscale_(self, grads: list[Tensor]) -> None:
+        """A program finds its gradients unscaled after the step, as with any other optimizer."""
+        alike = defaultdict(list)
+        for grad in grads:
+            alike[grad.device, grad.dtype, type(grad), grad.layout].append(grad)
+        for (device, *_), own in alike.items():
+            if (factor := self.to(device).factor) is not None:
+                private.multiply_each_(own, factor)
+
+
+UNSCALED = Scale()
 
 
 def is_fused(optimizer: Optimizer) -> bool:
+    """Whether a scaler leaves unscaling and skipping to its step, and so does not wait for the GPU."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
-def takes_scale() -> bool:
-    """The answer to whoever reads `_step_supports_amp_scaling`.
+def is_asked_by_scaler() -> bool:
+    """For `_step_supports_amp_scaling`: whether its reader is the scaler itself. No is always a safe answer.
 
-    Lightning would refuse to clip for a fused optimizer. Told no, it calls `unscale_` first, which is right for us too.
+    A wrapper that forwards the question would get the scaler's attributes in the optimizer's place, and Lightning
+    refuses to clip for an optimizer that says yes.
     """
-    return sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] not in _LIGHTNING
+    return sys._getframe(2).f_globals.get("__name__") in (private.SCALER_MODULE, __name__)
 
 
 def _forget(optimizer: Optimizer) -> None:

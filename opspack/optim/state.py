@@ -9,6 +9,8 @@ from torch import Tensor
 
 from opspack.meta import tbe as meta
 from opspack.optim.group import Group
+from opspack.optim.kernels import Parameter, row_count
+from opspack.optim.scaling import Scale
 from opspack.runtime import graphs, pages
 from opspack.tbe import checkpoint, observers, ops
 from opspack.tbe.gradient import RowGradient
@@ -19,13 +21,6 @@ from opspack.tbe.layout import SPEC_ATTRIBUTE, Layout
 from opspack.tbe.parts import Sum
 from opspack.tbe.rules import RULES, Rule, Step
 from opspack.transfer.host_memory import wait_for
-
-_ELEMENTWISE = ("SGD", "Adagrad", "Adam")
-
-
-def _as_rows(tensor: Tensor) -> Tensor:
-    """A dense parameter's rows lie along its first dimension, so each element of a vector is a row."""
-    return tensor.flatten(1) if tensor.ndim > 1 else tensor.reshape(-1, 1)
 
 
 def _fits(value: Any, view: Tensor) -> bool:
@@ -83,15 +78,16 @@ class State:
     """Flat buffers for the kernels: the step count and seed, the rule's states per element, then its state per row."""
 
     _entries = 0  # How many its `LiveState` has, unless a program has removed some.
+    _initial = 0.0  # What its states start from.
 
-    def __init__(self, parameter: Tensor, rule: str, seed: int) -> None:
-        self.rule = rule
+    def __init__(self, parameter: Tensor, rule: str, seed: int, initial: float) -> None:
+        self.rule, self._initial = rule, initial
         self.spec: str | None = getattr(parameter, SPEC_ATTRIBUTE, None)
         if not parameter.is_floating_point():
             raise TypeError(
                 f"params must be real floating-point tensors, got {parameter.dtype}; use torch.optim for it"
             )
-        rows = Layout.of(self.spec).trained_rows if self.spec else len(_as_rows(parameter))
+        rows = Layout.of(self.spec).trained_rows if self.spec else row_count(parameter)
         elements = (Layout.of(self.spec).trained_numel,) if self.spec else parameter.shape
         shapes = [elements] * len(RULES[rule].element_states) + [(rows,)] * len(RULES[rule].row_states)
         dtype = torch.promote_types(parameter.dtype, torch.float32)
@@ -100,6 +96,8 @@ class State:
         self.buffers = [torch.tensor([0, seed], device=parameter.device)]
         for shape, on_host in zip(shapes, self._host_states(self.on_host), strict=True):
             self.buffers.append((placement.zeros if on_host else pages.zeros)(shape, dtype, parameter.device))
+            if initial:
+                self.buffers[-1].fill_(initial)
         if self._cache:
             per_element = 1 + len(RULES[rule].element_states)
             self._cache.hold_states(self.buffers[1:per_element], self.buffers[per_element:])
@@ -158,7 +156,7 @@ class State:
             if name in given:
                 view.copy_(given[name])
             elif name != "seed":
-                view.zero_()
+                view.fill_(0 if name == "step" else self._initial)
 
     def release(self) -> None:
         """Lets the host read and write the state of tables in host memory."""
@@ -181,19 +179,31 @@ class State:
         self.buffers, self.on_host = [counters.to(device), *states], on_host
         return True
 
-    def prepare(self, parameter: Tensor, grad: Tensor, group: Group) -> Callable[[], None]:
-        """Does all of a step that may raise, and returns the rest, which alone changes anything."""
-        settings, limit = group.settings(parameter.device), group["max_gradient"]
-        rule = "RowwiseAdagradMaxNorm" if self.rule == "RowwiseAdagrad" and group["max_norm"] else self.rule
-        stochastic = group["stochastic_rounding"]
-        if self.spec is None:
-            if isinstance(grad, RowGradient) and self.rule not in _ELEMENTWISE:
+    def rule_in(self, group: Group) -> str:
+        return "RowwiseAdagradMaxNorm" if self.rule == "RowwiseAdagrad" and group["max_norm"] else self.rule
+
+    def prepare_dense(self, parameter: Tensor, grad: Tensor) -> Parameter:
+        """Checks a parameter that holds no tables, and returns what its step needs."""
+        if type(grad) is not Tensor or grad.layout is not torch.strided:
+            if isinstance(grad, RowGradient) and not RULES[self.rule].elementwise:
                 raise NotImplementedError(
                     f"{self.rule} took this parameter for a plain vector, but it holds tables, whose rows it would "
                     "miss; assign it to the module's weight, and make the optimizer afterwards"
                 )
-            self._check_shape(parameter)
-            return partial(self._update_dense, RULES[rule], settings, parameter, _clamped(grad.to_dense(), limit))
+            grad = grad.to_dense()
+        self._check_shape(parameter)
+        if grad.shape != parameter.shape or grad.device != parameter.device:
+            raise ValueError(
+                f"a parameter of shape {list(parameter.shape)} on {parameter.device} has a gradient of shape "
+                f"{list(grad.shape)} on {grad.device}; call zero_grad() after changing a parameter's data"
+            )
+        return Parameter(parameter, grad.contiguous(), self.buffers)
+
+    def prepare(self, parameter: Tensor, grad: Tensor, group: Group, scale: Scale) -> Callable[[], None]:
+        """Does all of a step on tables that may raise, and returns the rest, which alone changes anything."""
+        assert self.spec is not None
+        settings, limit = group.settings(parameter.device), group["max_gradient"]
+        rule, stochastic = self.rule_in(group), group["stochastic_rounding"]
         layout, touched = Layout.of(self.spec), None
         meta.check_weight(parameter, layout)
         if self._cache:
@@ -202,9 +212,13 @@ class State:
         if isinstance(grad, RowGradient) and grad._contents.spec == self.spec:
             total = grad._contents.read()
             if total.dense is None:
+                if scale.factor is not None:
+                    total = Sum(self.spec, total.device, total.parts).scale_(scale.factor)
                 if limit is not None:
                     total = Sum(self.spec, total.device, [part.clamped(limit) for part in total.parts])
-                return partial(self._update_rows, layout, rule, parameter, total.merged(), settings, stochastic)
+                return partial(
+                    self._update_rows, layout, rule, parameter, total.merged(), settings, stochastic, scale.skip
+                )
             grad, touched = total.dense, total.touched
         if touched is not None and limit is not None:
             raise NotImplementedError(
@@ -215,14 +229,18 @@ class State:
                 "a CUDA graph cannot capture opspack.optim's step on tables whose gradient is dense, as DDP or a "
                 "regulariser makes it, since finding its rows waits for the GPU; call step() outside the graph"
             )
-        grad = _clamped(grad.to_dense(), limit)
-        return partial(self._update_tables, RULES[rule], settings, layout, parameter, grad, touched, stochastic)
+        if scale.skip is not None and scale.skip:
+            return lambda: None
+        adjust = partial(_adjusted, scale.factor, limit)
+        return partial(
+            self._update_tables, RULES[rule], settings, layout, parameter, grad.to_dense(), adjust, touched, stochastic
+        )
 
     def _check_shape(self, parameter: Tensor) -> None:
         if len(self.buffers) == 1:
             return
         made_for = self.buffers[1].shape
-        if made_for != (parameter.shape if RULES[self.rule].element_states else (len(_as_rows(parameter)),)):
+        if made_for != (parameter.shape if RULES[self.rule].element_states else (row_count(parameter),)):
             raise ValueError(
                 f"a parameter now has the shape {list(parameter.shape)}, but its optimizer state has {list(made_for)}; "
                 "put a new Parameter in its place in param_groups, or make the optimizer again"
@@ -236,23 +254,17 @@ class State:
         gradient: list[Tensor] | None,
         settings: Tensor,
         stochastic: bool,
+        skip: Tensor | None,
     ) -> None:
         if gradient is None:  # A gradient of zeros is a step too.
             self.buffers[0][0].add_(1)
-            return
-        with observers.updating(weight, Sorted(*gradient[1:4])):
-            ops.update_(weight.detach(), self.buffers, gradient, settings, layout.spec, rule, stochastic)
-
-    @torch.no_grad()
-    def _update_dense(self, rule: Rule, settings: Tensor, parameter: Tensor, grad: Tensor) -> None:
-        step = Step.next(settings, self.buffers[0])
-        dtype = torch.promote_types(parameter.dtype, torch.float32)
-        states = self.buffers[1:]
-        per_element = len(rule.element_states)
-        w = _as_rows(parameter).to(dtype)
-        rule.formula(step, w, _as_rows(grad).to(dtype), *map(_as_rows, states[:per_element]), *states[per_element:])
-        if w.data_ptr() != parameter.data_ptr():
-            parameter.copy_(w.view(parameter.shape))
+        else:
+            if skip is not None:  # Every table then has no entries.
+                gradient = [*gradient[:3], gradient[3].masked_fill(skip, 0), *gradient[4:]]
+            with observers.updating(weight, Sorted(*gradient[1:4])):
+                ops.update_(weight.detach(), self.buffers, gradient, settings, layout.spec, rule, stochastic)
+        if skip is not None:
+            self.buffers[0][0].add_(skip, alpha=-1)
 
     @torch.no_grad()
     def _update_tables(
@@ -262,6 +274,7 @@ class State:
         layout: Layout,
         weight: Tensor,
         grad: Tensor,
+        adjust: Callable[[Tensor], Tensor],
         touched: Tensor | None,
         stochastic: bool,
     ) -> None:
@@ -279,8 +292,9 @@ class State:
                 states = [views[checkpoint.key(table.name, name)] for name in rule.element_states + rule.row_states]
                 noise = counters if stochastic else None
                 own = step._replace(lr=step.lr * table.lr_scale)
-                update_rows(rule, own, stored, states, rows, g[rows].float(), noise, layout.first_rows[number])
+                update_rows(rule, own, stored, states, rows, adjust(g[rows]), noise, layout.first_rows[number])
 
 
-def _clamped(grad: Tensor, limit: float | None) -> Tensor:
-    return grad if limit is None else grad.detach().clamp(-limit, limit)
+def _adjusted(factor: Tensor | None, limit: float | None, rows: Tensor) -> Tensor:
+    rows = rows.float() if factor is None else rows.float() * factor
+    return rows if limit is None else rows.clamp(-limit, limit)

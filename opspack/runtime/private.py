@@ -69,6 +69,7 @@ is_legacy_batched = _functorch.is_legacy_batchedtensor
 make_subclass = Tensor._make_subclass
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+multiply_each_ = torch._foreach_mul_
 unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 
 
@@ -138,7 +139,8 @@ disable_dynamo = torch._disable_dynamo
 unchecked_index, unchecked_masked_index = torch.ops.aten._unsafe_index, torch.ops.aten._unsafe_masked_index
 """Gathers for which Inductor emits no device assert."""
 is_traced_subclass = _python_dispatch.is_traceable_wrapper_subclass
-FRAGILE_MODULES = ("torch.amp.grad_scaler", "torch._inductor.cudagraph_trees")
+SCALER_MODULE = "torch.amp.grad_scaler"
+FRAGILE_MODULES = (SCALER_MODULE, "torch._inductor.cudagraph_trees")
 """An exception that passes through these leaves a `GradScaler`, or a function compiled with CUDA graphs, unusable."""
 
 

@@ -1,4 +1,4 @@
-"""The optimizers' formulas in PyTorch, for the reference backend and for dense parameters.
+"""The optimizers' formulas in PyTorch, for the reference backend and for what the kernels cannot take.
 
 `csrc/tbe/rules.h` has the same ones under the same names. A formula takes fp32 rows and changes them in place.
 """
@@ -36,10 +36,15 @@ class Rule(NamedTuple):
     formula: Callable[..., None]  # Takes the step, w, g, then the states in the order below.
     element_states: tuple[str, ...] = ()
     row_states: tuple[str, ...] = ()
+    elementwise: bool = False  # Whether the result is the same however elements are grouped into rows.
 
 
 def _sgd(s: Step, w: Tensor, g: Tensor) -> None:
     w -= s.lr * (g + s.l2_decay * w)
+
+
+def _momentum_sgd(s: Step, w: Tensor, g: Tensor, velocity: Tensor) -> None:
+    w -= s.lr * velocity.mul_(s.beta1).add_(g + s.l2_decay * w)
 
 
 def _adagrad(s: Step, w: Tensor, g: Tensor, total: Tensor) -> None:
@@ -91,11 +96,12 @@ def _trust_ratio(weight_norms: Tensor, update_norms: Tensor) -> Tensor:
 
 
 RULES = {
-    "SGD": Rule(_sgd),
-    "Adagrad": Rule(_adagrad, ("sum",)),
+    "SGD": Rule(_sgd, elementwise=True),
+    "MomentumSGD": Rule(_momentum_sgd, ("momentum_buffer",), elementwise=True),
+    "Adagrad": Rule(_adagrad, ("sum",), elementwise=True),
     "RowwiseAdagrad": Rule(_rowwise_adagrad, (), ("sum",)),
     "RowwiseAdagradMaxNorm": Rule(_rowwise_adagrad_max_norm, (), ("sum",)),
-    "Adam": Rule(_adam, ("exp_avg", "exp_avg_sq")),
+    "Adam": Rule(_adam, ("exp_avg", "exp_avg_sq"), elementwise=True),
     "PartialRowwiseAdam": Rule(_adam, ("exp_avg",), ("exp_avg_sq",)),
     "LAMB": Rule(_lamb, ("exp_avg", "exp_avg_sq")),
     "PartialRowwiseLAMB": Rule(_lamb, ("exp_avg",), ("exp_avg_sq",)),

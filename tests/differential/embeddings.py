@@ -14,10 +14,10 @@ from tests.sparse.cases import offsets_of
 _DECAYS = {"weight_decay": [0.0, 0.03], "max_gradient": [None, None, 1.25]}
 # A large eps keeps the updates well conditioned, so that rounding is not amplified.
 OPTIMIZERS = {
-    "SGD": {},
-    "Adagrad": {"eps": [0.1]},
+    "SGD": {"momentum": [0.0, 0.0, 0.5]},
+    "Adagrad": {"eps": [0.1], "initial_accumulator_value": [0.0, 0.5]},
     "RowwiseAdagrad": {"eps": [0.1], "decoupled_weight_decay": [False, True]},
-    **{name: {"eps": [0.1]} for name in ("Adam", "PartialRowwiseAdam", "LAMB", "PartialRowwiseLAMB")},
+    **{name: {"eps": [0.1]} for name in ("Adam", "AdamW", "PartialRowwiseAdam", "LAMB", "PartialRowwiseLAMB")},
     "LARS": {"eta": [0.3]},
 }
 

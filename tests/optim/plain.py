@@ -16,6 +16,9 @@ def advance(name, w, g, state, t, lr, eps=None, weight_decay=0.0, decoupled_weig
         rate = lr * options["eta"] * norms(w) / (norms(g) + weight_decay * norms(w))
         velocity = options["momentum"] * state["momentum_buffer"] + rate * (g + weight_decay * w)
         return w - velocity, {"momentum_buffer": velocity}
+    if name == "SGD" and "momentum" in options:
+        velocity = options["momentum"] * state["momentum_buffer"] + g + weight_decay * w
+        return w - lr * velocity, {"momentum_buffer": velocity}
     if name == "SGD":
         return w - lr * (g + weight_decay * w), {}
     if name == "Adagrad":
@@ -38,10 +41,10 @@ def advance(name, w, g, state, t, lr, eps=None, weight_decay=0.0, decoupled_weig
     return w - lr * direction, {"exp_avg": m, "exp_avg_sq": v}
 
 
-def zero_state(name, w):
-    by_element, by_row = torch.zeros_like(w), torch.zeros_like(w[:, :1])
+def zero_state(name, w, initial_accumulator_value=0.0, **options):
+    by_element, by_row = (torch.full_like(like, initial_accumulator_value) for like in (w, w[:, :1]))
     return {
-        "SGD": {},
+        "SGD": {"momentum_buffer": by_element} if "momentum" in options else {},
         "Adagrad": {"sum": by_element},
         "RowwiseAdagrad": {"sum": by_row},
         "Adam": {"exp_avg": by_element, "exp_avg_sq": by_element.clone()},
@@ -57,7 +60,7 @@ class Twin:
         self.module, self.name, self.options, self.steps = module, name, options, 0
         self.features, self.pooling = module._layout.feature_tables, module._layout.pooling
         self.tables = plain.tables_of(module)
-        self.states = [zero_state(name, table.detach()) for table in self.tables]
+        self.states = [zero_state(name, table.detach(), **options) for table in self.tables]
         self.touched = [torch.zeros_like(table[:, 0], dtype=torch.bool) for table in self.tables]
 
     def __call__(self, indices, offsets, weights=None):

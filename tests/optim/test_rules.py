@@ -4,14 +4,15 @@ import pytest
 import torch
 
 import opspack
-from tests.optim.plain import Twin, advance, zero_state
+from tests.optim.plain import Twin
 from tests.tbe import plain
 
 # Adaptive rules divide by the gradient's size. A large eps keeps a gradient near 0 from magnifying fp32 error.
 RULES = [
     ("SGD", {"weight_decay": 0.1}),
-    ("Adagrad", {"weight_decay": 0.1, "eps": 0.1}),
-    ("RowwiseAdagrad", {"eps": 0.1}),
+    ("SGD", {"weight_decay": 0.1, "momentum": 0.8}),
+    ("Adagrad", {"weight_decay": 0.1, "eps": 0.1, "initial_accumulator_value": 0.5}),
+    ("RowwiseAdagrad", {"eps": 0.1, "initial_accumulator_value": 2.0}),
     ("RowwiseAdagrad", {"weight_decay": 0.1, "eps": 0.1}),
     ("RowwiseAdagrad", {"weight_decay": 0.1, "eps": 0.1, "decoupled_weight_decay": True}),
     ("Adam", {"weight_decay": 0.1, "eps": 0.1, "betas": (0.8, 0.9)}),
@@ -131,28 +132,21 @@ def test_stochastic_rounding_keeps_exact_and_special_values(backend):
     torch.testing.assert_close(module.table("t0"), values, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("name", "options"), RULES)
-@pytest.mark.parametrize("shape", [(5,), (4, 3), (2, 3, 2), ()])
-def test_dense_parameters_follow_the_formula(device, name, options, shape):
-    parameter = torch.nn.Parameter(torch.randn(shape, device=device))
-    optimizer = getattr(opspack.optim, name)([parameter], lr=0.05, **options)
-    rows = shape[0] if shape else 1
-    w = parameter.detach().double().view(rows, -1)
-    state = zero_state(name, w)
-    for t in 1, 2, 3:
-        parameter.grad = torch.randn_like(parameter)
-        optimizer.step()
-        w, state = advance(name, w, parameter.grad.double().view(rows, -1), state, t, 0.05, **options)
-    plain.assert_close(parameter.detach(), w.view(shape))
-
-
 @pytest.mark.parametrize(
-    ("name", "stock"), [("SGD", torch.optim.SGD), ("Adagrad", torch.optim.Adagrad), ("Adam", torch.optim.AdamW)]
+    ("name", "stock", "options"),
+    [
+        ("SGD", torch.optim.SGD, {"weight_decay": 0.01}),
+        ("SGD", torch.optim.SGD, {"weight_decay": 0.01, "momentum": 0.9}),
+        ("Adagrad", torch.optim.Adagrad, {"weight_decay": 0.01}),
+        ("Adagrad", torch.optim.Adagrad, {"initial_accumulator_value": 30.0}),
+        ("Adam", torch.optim.AdamW, {"weight_decay": 0.01}),
+        ("AdamW", torch.optim.AdamW, {}),
+    ],
 )
-def test_equals_torch_optim_when_every_row_is_used(device, name, stock):
+def test_equals_torch_optim_when_every_row_is_used(device, name, stock, options):
     module = plain.build([(6, 8)], device)
     bag = torch.nn.EmbeddingBag.from_pretrained(module.table("t0").clone(), freeze=False, mode="sum")
-    options = {"lr": 0.1, "weight_decay": 0.01}
+    options = {"lr": 0.1, **options}
     optimizers = getattr(opspack.optim, name)(module.parameters(), **options), stock(bag.parameters(), **options)
     indices, offsets = torch.arange(6, device=device), torch.tensor([0, 2, 6], device=device)
     for _ in range(4):

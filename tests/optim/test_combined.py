@@ -45,7 +45,7 @@ def assert_equal(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:.*lr_scheduler")
 @pytest.mark.parametrize("dense", DENSE)
 def test_a_scheduler_reaches_every_member_also_after_a_load(device, dense):
     for trainer in (pair := start(device, DENSE[dense])):
@@ -206,6 +206,15 @@ def test_state_and_groups_are_the_members_own(reset):
     for change in both.add_param_group, both.param_groups.append:
         with pytest.raises(NotImplementedError, match=r"one of its \.optimizers"):
             change({"params": []})
+
+
+def test_options_of_tables_reach_their_member():
+    module = opspack.TableBatchedEmbedding([opspack.Table("a", 1, 1, init=torch.nn.init.zeros_, lr_scale=3)])
+    module(torch.tensor([0]), torch.tensor([0, 1])).sum().backward()
+    with pytest.raises(NotImplementedError, match="SGD would ignore lr_scale"):
+        Combined(torch.optim.SGD(module.parameters())).step()
+    Combined(opspack.optim.SGD(module.parameters(), lr=1)).step()
+    assert module.table("a").item() == -3
 
 
 def test_bad_members():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 
 import torch
@@ -58,8 +59,12 @@ def _replay(calls):
 def capture(device):
     """Gives an object with `replay()`. As on a GPU, the capture itself changes no tensor that existed before."""
     if device == "cuda":
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            yield graph
+        gc.disable()  # A graph that is destroyed during a capture spoils it.
+        try:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                yield graph
+        finally:
+            gc.enable()
         return
     recording = _Recording()
     _capturing[0] = next(_numbers)

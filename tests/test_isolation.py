@@ -184,7 +184,7 @@ def finish(process):
 def test_eight_processes_compile_on_one_cold_cache(tmp_path):
     for process in [start("cuda", OPSPACK_CACHE_DIR=str(tmp_path)) for _ in range(8)]:
         assert "cannot keep kernels" not in finish(process)
-    assert len(list(tmp_path.glob("*.bin"))) == 1
+    assert len(list(tmp_path.glob("*_cu-*.bin"))) == 1
 
 
 @pytest.mark.skipif(not emulator.has_nvrtc(), reason="needs NVRTC")

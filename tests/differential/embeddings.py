@@ -197,8 +197,8 @@ def _by_name(draw):
     ]
 
     def run(side):
-        module = opspack.EmbeddingDict(tables, features, bounds=model.bounds, device=side.device)
-        module.load_state_dict(values)
+        module = opspack.EmbeddingDict(tables, features, bounds=model.bounds, device="meta")
+        module.to_empty(device=side.device).load_state_dict(values)
         given = [side.put(own, grad=True) for own in inputs]
         batch = {name: opspack.Jagged(*own) if own[1:] else own[0] for name, own in zip(features, given, strict=True)}
         outputs = [*module(batch).values()]

@@ -223,10 +223,12 @@ def test_long_accumulation_still_knows_its_rows_and_keeps_max_gradient(device):
 )
 def test_stock_optimizers_on_fp16_tables(device, options, extra):
     stock = torch.optim.SGD if "momentum" in options else functools.partial(torch.optim.Adam, eps=0.01)
+    if "momentum" in options and device == "cpu":
+        pytest.skip("torch's fused SGD for the CPU leaves most fp16 elements unchanged")
     module = plain.build([(rows, programs.DIM) for rows in programs.ROWS], device, dtype=torch.float16)
     dense = programs.PlainTables(module)
-    for model in module, dense:
-        optimizer = stock(model.parameters(), lr=0.1, **options)
+    for model, own in (module, options), (dense, {**options, "fused": None}):
+        optimizer = stock(model.parameters(), lr=0.1, **own)
         if extra == "a hook":
             model.weight.register_hook(lambda grad: grad.clamp(-1, 1))
         for seed in range(2):

@@ -131,7 +131,7 @@ def test_an_interrupt_anywhere_loses_nothing(device, call):
     resident, host = trained_pair(device)
     for point in itertools.count():
         (batch,) = batches(EVEN, device, 1)
-        if not concurrency.interrupted(lambda: call(host.module, batch), point, "tbe/cache.py"):  # noqa: B023
+        if not concurrency.interrupted(lambda: call(host.module, batch), point, "row_cache.py"):  # noqa: B023
             break
         other = threading.Thread(target=host.module.cache_stats, daemon=True)
         other.start()

@@ -67,6 +67,8 @@ class Guards:
             self._visit(*queue.popleft())
         self._found, self._lengths = list(self._look()), list(map(len, self._containers))
         self.key = frozenset(self.values.items())
+        bags = any(isinstance(own, nn.EmbeddingBag) for own in self._seen.values())
+        self.has_stock_bags = bags or "embedding_bag" in self._used
         self._plain = {path: own for path, own in self.tensors.items() if _has_address(own)}
         self.parameters = [own for own in self.tensors.values() if own.is_leaf and own.is_floating_point()]
         self.tables = [own for own in self.tensors.values() if hasattr(own, SPEC_ATTRIBUTE)]

@@ -94,9 +94,14 @@ class _Graphed(Generic[P, R]):
 
         with self._lock:
             device = self._device(batch)
-            if device is None:
+            if batch.jagged and self._current_guards(batch).has_stock_bags:
+                self._refuse("torch's EmbeddingBag would add the padding to its last bag; use opspack.EmbeddingDict")
+                gpu = None
+            elif device is None:
                 return call(batch.with_padding(self._choose_capacities(batch)))
-            if (gpu := self._gpu(batch, device)) is None:
+            else:
+                gpu = self._gpu(batch, device)
+            if gpu is None:
                 return call([leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in batch.leaves])
             faults.poll_gpus()
             with gpu.turn():

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import opspack
-from opspack.demo.data import Samples
+from opspack.demo.data import Batch, Samples
 from opspack.runtime import cpu
 from opspack.runtime.sources import CompilerMissingError
 
@@ -66,27 +66,32 @@ class Run:
         self.optimizers: list[torch.optim.Optimizer] = [torch.optim.Adagrad(others, lr=LEARNING_RATE)]
         if tables:
             self.optimizers.append(opspack.optim.Adagrad(tables, lr=LEARNING_RATE))
+        self._loss = _compiled_loss(samples.device)
+        self._step = opspack.graphed(self._train_step, self.optimizers) if tables else self._train_step
         self.epochs = 0
         self.rates: list[float] = []  # Samples a second, for each step.
         if checkpoint.exists():
             self._load()
             print(f"Resumed from the checkpoint of epoch {self.epochs}")
 
+    def _train_step(self, batch: Batch) -> Tensor:
+        loss = self._loss(self.model, *batch)
+        loss.backward()
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss
+
     def train(self, epochs: int) -> None:
         """Goes on until `epochs` are done, and saves after each."""
-        loss_of, training = _compiled_loss(self.samples.device), self.samples.training
+        training = self.samples.training
         while self.epochs < epochs:
             order = training[torch.randperm(len(training), generator=torch.Generator().manual_seed(self.epochs))]
             self.epochs += 1
             losses = []
             for part in tqdm(order.tensor_split(-(-len(order) // BATCH)), f"Epoch {self.epochs}", leave=False):
                 start = time.perf_counter()
-                loss = loss_of(self.model, *self.samples.batch(part))
-                loss.backward()
-                for optimizer in self.optimizers:
-                    optimizer.step()
-                    optimizer.zero_grad()
-                losses.append(loss.item())
+                losses.append(self._step(self.samples.batch(part)).item())
                 self.rates.append(len(part) / (time.perf_counter() - start))
             opspack.check()
             self._save()

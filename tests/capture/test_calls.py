@@ -177,6 +177,18 @@ def test_gradients_do_not_cross_its_edge_in_silence(device):
     close(x.grad, layer.weight.sum(0))
 
 
+@pytest.mark.parametrize("functional", [False, True])
+def test_torchs_embedding_bag_gets_no_padding(device, functional):
+    bag, (bags, _) = torch.nn.EmbeddingBag(ROWS, 2, device=device), draw(0, device)
+    weight = bag.weight
+    if functional:
+        step = opspack.graphed(lambda bags: torch.nn.functional.embedding_bag(bags.values, weight, bags.offsets[:-1]))
+    else:
+        step = opspack.graphed(lambda bags: bag(bags.values, bags.offsets[:-1]))
+    with pytest.warns(RuntimeWarning, match="EmbeddingBag would add the padding"):
+        close(step(bags), bag(bags.values, bags.offsets[:-1]))
+
+
 def test_a_changed_container_is_named():
     with pytest.warns(RuntimeWarning, match="only a copy"):
         opspack.graphed(lambda losses: losses.append(1))([])

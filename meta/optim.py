@@ -25,6 +25,12 @@ def update(
             f"got {len(grads)} and {len(states)}"
         )
     device = settings.device
+    for number, (weight, grad) in enumerate(zip(weights, grads, strict=True)):
+        if grad.shape != weight.shape or not grad.device == weight.device == device:
+            raise ValueError(
+                f"weights[{number}] and its gradient must have one shape and lie on {device}, got "
+                f"{list(weight.shape)} on {weight.device} and {list(grad.shape)} on {grad.device}"
+            )
     for name, tensor, dtype, shape in (
         ("settings", settings, torch.float32 if device.type == "mps" else torch.float64, (len(SETTINGS),)),
         ("factor", factor, torch.float32, ()),

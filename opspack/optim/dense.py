@@ -8,11 +8,33 @@ from torch import Tensor
 from opspack.meta import optim as meta
 from opspack.optim import kernels
 from opspack.optim.kernels import Options, Parameter
+from opspack.runtime import private
 from opspack.runtime.dispatch import Backends
+from opspack.runtime.eager import unobserved
 from opspack.runtime.operators import operator
+from opspack.tbe.layout import FLOATS
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _update = Backends(kernels.update_on_cuda, kernels.update_on_cpu, kernels.update_by_formula)
+
+
+def _run(parameters: list[Parameter], options: Options) -> None:
+    alike, others, addresses = defaultdict(list), [], set()
+    for parameter in parameters:
+        weight, grad, _, entry = parameter
+        # Parameters on the same memory would race in one launch.
+        if entry is not None and weight.is_contiguous() and (address := weight.data_ptr()) not in addresses:
+            addresses.add(address)
+            alike[weight.dtype, grad.dtype].append(parameter)
+        else:
+            others.append(parameter)
+    for dtypes, own in alike.items():
+        if all(dtype in FLOATS for dtype in dtypes):
+            _update(options.settings.device, own, options)
+        else:
+            others += own
+    if others:
+        kernels.update_by_formula(others, options)
 
 
 @operator("dense_update_", meta.update, mutates=("weights", "states"), pure=False)
@@ -32,31 +54,25 @@ def update_(
     """
     options = Options(settings, factor, skip, rule, limit)
     meta.update(weights, states, grads, *options)
-    alike, others, addresses = defaultdict(list), [], set()
-    each = len(states) // max(len(weights), 1)
+    each, parameters = len(states) // max(len(weights), 1), []
     for number, (weight, grad) in enumerate(zip(weights, grads, strict=True)):
-        parameter = Parameter(weight, grad, states[number * each : (number + 1) * each])
-        # Parameters on the same memory would race in one launch.
-        if kernels.fits(parameter, options) and (address := weight.data_ptr()) not in addresses:
-            addresses.add(address)
-            alike[weight.dtype, grad.dtype].append(parameter)
-        else:
-            others.append(parameter)
-    for parameters in alike.values():
-        _update(settings.device, parameters, options)
-    kernels.update_by_formula(others, options)
+        buffers = states[number * each : (number + 1) * each]
+        parameters.append(Parameter(weight, grad.contiguous(), buffers, kernels.entry_for(weight, buffers, rule)))
+    _run(parameters, options)
 
 
-@torch.no_grad()
 def update(parameters: list[Parameter], options: Options) -> None:
-    """A tensor subclass knows the formula's ops, and not ours."""
-    weights, states, grads = [], [], []
+    """Unless something would see the op, this runs its body, since its checks take longer than the kernels."""
+    plain = []
     for parameter in parameters:
         if type(parameter.weight) in _PLAIN_TYPES and type(parameter.grad) in _PLAIN_TYPES:
-            weights.append(parameter.weight)
-            grads.append(parameter.grad)
-            states += parameter.buffers
-        else:
+            plain.append(parameter)
+        else:  # A subclass knows the formula's ops, and not ours.
             kernels.update_by_formula([parameter], options)
-    if weights:
-        update_(weights, states, grads, *options)
+    weights, states = [own.weight for own in plain], [buffer for own in plain for buffer in own.buffers]
+    if unobserved(options.settings):
+        private.increment_version(weights + states)
+        _run(plain, options)
+    else:
+        with torch.no_grad():
+            update_(weights, states, [own.grad for own in plain], *options)

@@ -3,7 +3,6 @@
 These launchers have no plans, which hold too few tensors. They fill the struct from a list, for speed.
 """
 
-import functools
 import struct
 from typing import NamedTuple
 
@@ -16,23 +15,34 @@ from opspack.runtime.sources import Define, constants
 from opspack.tbe.rules import RULES, Step
 
 _C = constants("optim/dense.h")
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _TILE = 2 * _C.kThreads * _C.kPerThread  # The "rows" of a rule that has no use for rows.
 _WIDEST_ROW = 2**16  # One block, and one running sum for each lane, serve a row.
 _STEP_BYTES = 64
 
 _HEAD = ("settings", "factor", "skip", "limit", "steps", "count")
-_PARAMETER = (
-    *("weight", "grad", "first_state", "second_state", "row_state", "counters"),
-    *("size", "dim", "team_bits", "end_block"),
-)
+
+
+class Entry(NamedTuple):
+    """The fields of `Parameter` in `dense.h` that stay the same from step to step."""
+
+    first_state: int
+    second_state: int
+    row_state: int
+    counters: int
+    size: int
+    dim: int
+    team_bits: int
+
+
+_PARAMETER = ("weight", "grad", *Entry._fields, "end_block")
 _FIELDS = (*_HEAD, *(f"parameters[{i}].{name}" for i in range(_C.kMostParameters) for name in _PARAMETER))
 
 
 class Parameter(NamedTuple):
     weight: Tensor
-    grad: Tensor
+    grad: Tensor  # Contiguous, of the weight's shape, and on its device.
     buffers: list[Tensor]  # The counters, the states per element, then the state per row.
+    entry: Entry | None  # Without one, the kernels cannot take it.
 
 
 class Options(NamedTuple):
@@ -54,40 +64,32 @@ def row_count(tensor: Tensor) -> int:
     return tensor.shape[0] if tensor.ndim else 1
 
 
-def fits(parameter: Parameter, options: Options) -> bool:
-    """Whether the kernels can take it."""
-    weight, grad, buffers = parameter
-    rule, device, size, rows = RULES[options.rule], options.settings.device, weight.numel(), row_count(weight)
-    if weight.dtype not in _FLOATS or grad.dtype not in _FLOATS or not size:
-        return False
-    if size > rows * _WIDEST_ROW and not rule.elementwise:
-        return False
-    expected = [(size, weight.dtype), (size, grad.dtype), (2, torch.int64)]
-    expected += [(size, torch.float32)] * len(rule.element_states) + [(rows, torch.float32)] * len(rule.row_states)
-    for tensor, own in zip((weight, grad, *buffers), expected, strict=True):
-        if (tensor.numel(), tensor.dtype) != own or tensor.device != device or not tensor.is_contiguous():
-            return False
-    return True
-
-
-@functools.cache
-def _team_bits(dim: int) -> int:
-    return (min(ceil_div(dim, _C.kPerThread), _C.kThreads) - 1).bit_length()
+def entry_for(weight: Tensor, buffers: list[Tensor], name: str) -> Entry | None:
+    """It depends on the weight's shape and device alone, and holds while the buffers stay where they are."""
+    rule, size, rows = RULES[name], weight.numel(), row_count(weight)
+    if not size or (size > rows * _WIDEST_ROW and not rule.elementwise):
+        return None
+    expected = [(2, torch.int64)] + [(size, torch.float32)] * len(rule.element_states)
+    for buffer, own in zip(buffers, expected + [(rows, torch.float32)] * len(rule.row_states), strict=True):
+        if (buffer.numel(), buffer.dtype) != own or buffer.device != weight.device or not buffer.is_contiguous():
+            return None
+    counters, *states = map(Tensor.data_ptr, buffers)
+    row_state = states.pop() if rule.row_states else 0
+    first, second = [*states, 0, 0][:2]
+    dim = _TILE if rule.elementwise else size // rows
+    team_bits = (min(ceil_div(dim, _C.kPerThread), _C.kThreads) - 1).bit_length()
+    return Entry(first, second, row_state, counters, size, dim, team_bits)
 
 
 def _words(parameters: list[Parameter], options: Options, steps: Tensor | None) -> tuple[list[int], int]:
     """The values of `_FIELDS`, and the number of blocks."""
-    rule, blocks = RULES[options.rule], 0
     settings, factor, skip, room = (0 if tensor is None else tensor.data_ptr() for tensor in (*options[:3], steps))
     words = [settings, factor, skip, *struct.unpack("q", struct.pack("d", options.limit)), room, len(parameters)]
-    for weight, grad, (counters, *states) in parameters:
-        size, addresses = weight.numel(), [state.data_ptr() for state in states]
-        row_state = addresses.pop() if rule.row_states else 0
-        dim = _TILE if rule.elementwise else size // row_count(weight)
-        team_bits = _team_bits(dim)
-        blocks += ceil_div(size, dim * (_C.kThreads >> team_bits))
-        words += weight.data_ptr(), grad.data_ptr(), *[*addresses, 0, 0][:2], row_state, counters.data_ptr()
-        words += size, dim, team_bits, blocks
+    blocks = 0
+    for weight, grad, _, entry in parameters:
+        assert entry is not None
+        blocks += ceil_div(entry.size, entry.dim * (_C.kThreads >> entry.team_bits))
+        words += weight.data_ptr(), grad.data_ptr(), *entry, blocks
     return words + [0] * (len(_FIELDS) - len(words)), blocks
 
 
@@ -100,7 +102,7 @@ def _macros(parameter: Parameter, options: Options) -> dict[str, Define]:
 
 
 def update_on_cuda(parameters: list[Parameter], options: Options) -> None:
-    """They all fit, and have the same dtypes."""
+    """They are contiguous, each has an entry, and all have the same dtypes."""
     device, macros = options.settings.device, _macros(parameters[0], options)
     count, run = (
         cuda.load_kernel(device, "optim/dense.cu", name, _FIELDS, **macros)
@@ -119,11 +121,12 @@ def update_on_cpu(parameters: list[Parameter], options: Options) -> None:
         run(*_words(batch, options, None)[0])
 
 
+@torch.no_grad()
 def update_by_formula(parameters: list[Parameter], options: Options) -> None:
     """The reference, which takes any parameter, and does not wait for its device either."""
     settings, factor, skip, name, limit = options
     rule = RULES[name]
-    for weight, grad, buffers in parameters:
+    for weight, grad, buffers, _ in parameters:
         kept = [] if skip is None else [(tensor, tensor.clone()) for tensor in (weight, *buffers)]
         (counters, *states), per_element = buffers, len(rule.element_states)
         dtype = torch.promote_types(weight.dtype, torch.float32)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opspack.meta import tbe as meta
 from opspack.optim.group import Group
-from opspack.optim.kernels import Parameter, row_count
+from opspack.optim.kernels import Entry, Parameter, entry_for, row_count
 from opspack.optim.scaling import Scale
 from opspack.runtime import graphs, pages
 from opspack.tbe import checkpoint, observers, ops
@@ -78,6 +78,8 @@ class State:
     """Flat buffers for the kernels: the step count and seed, the rule's states per element, then its state per row."""
 
     _entries = 0  # How many its `LiveState` has, unless a program has removed some.
+    _entry: Entry | None = None  # Of a dense parameter.
+    _entry_key: tuple[Any, ...] = ()  # What it was made from.
     _initial = 0.0  # What its states start from.
 
     def __init__(self, parameter: Tensor, rule: str, seed: int, initial: float) -> None:
@@ -112,7 +114,8 @@ class State:
             self._cache.flush()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_cache": None, "on_host": False}  # `follow` takes the copy back to the host.
+        # `follow` takes the copy back to the host.
+        return {**vars(self), "_cache": None, "on_host": False, "_entry": None, "_entry_key": ()}
 
     def views(self, for_kernels: bool = False) -> dict[str, Tensor]:
         """Live views of the buffers, as `Optimizer.state` and the state dict show them: by table name, for tables."""
@@ -184,20 +187,23 @@ class State:
 
     def prepare_dense(self, parameter: Tensor, grad: Tensor) -> Parameter:
         """Checks a parameter that holds no tables, and returns what its step needs."""
-        if type(grad) is not Tensor or grad.layout is not torch.strided:
+        if type(grad) is not Tensor or grad.layout is not torch.strided or grad.is_neg():
             if isinstance(grad, RowGradient) and not RULES[self.rule].elementwise:
                 raise NotImplementedError(
                     f"{self.rule} took this parameter for a plain vector, but it holds tables, whose rows it would "
                     "miss; assign it to the module's weight, and make the optimizer afterwards"
                 )
-            grad = grad.to_dense()
-        self._check_shape(parameter)
-        if grad.shape != parameter.shape or grad.device != parameter.device:
+            grad = grad.to_dense().resolve_neg()
+        shape, device = parameter.shape, parameter.device
+        if (key := (shape, device, *map(Tensor.data_ptr, self.buffers))) != self._entry_key:
+            self._check_shape(parameter)
+            self._entry, self._entry_key = entry_for(parameter, self.buffers, self.rule), key
+        if grad.shape != shape or grad.device != device:
             raise ValueError(
-                f"a parameter of shape {list(parameter.shape)} on {parameter.device} has a gradient of shape "
-                f"{list(grad.shape)} on {grad.device}; call zero_grad() after changing a parameter's data"
+                f"a parameter of shape {list(shape)} on {device} has a gradient of shape {list(grad.shape)} on "
+                f"{grad.device}; call zero_grad() after changing a parameter's data"
             )
-        return Parameter(parameter, grad.contiguous(), self.buffers)
+        return Parameter(parameter, grad.contiguous(), self.buffers, self._entry)
 
     def prepare(self, parameter: Tensor, grad: Tensor, group: Group, scale: Scale) -> Callable[[], None]:
         """Does all of a step on tables that may raise, and returns the rest, which alone changes anything."""

@@ -23,7 +23,7 @@ OPTIMIZERS = {"SGD": ({"momentum": 0.9}, 5), "AdamW": ({}, 7)}
 @pytest.mark.parametrize("contender", ["opspack", "torch-fused"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("model", MODELS)
-def test_dense_step(measure, device, model, name, contender):
+def test_dense_step(measure, benchmark, summary, device, model, name, contender):
     parameters = list(nn.ModuleList(MODELS[model]()).to(device).parameters())
     for parameter in parameters:
         parameter.grad = torch.randn_like(parameter)
@@ -34,3 +34,5 @@ def test_dense_step(measure, device, model, name, contender):
     optimizer = getattr(optimizers, name)(parameters, lr=1e-3, **options)
     case = f"{name}, {model} ({len(parameters)} tensors)"
     measure("dense step", case, contender, optimizer.step, passes * sum(parameter.nbytes for parameter in parameters))
+    if launches := benchmark.extra_info.get("launches"):
+        summary.append(f"{case}, {contender}: {launches:.0f} launches")

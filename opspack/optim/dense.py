@@ -73,6 +73,6 @@ def update(parameters: list[Parameter], options: Options) -> None:
     if unobserved(options.settings):
         private.increment_version(weights + states)
         _run(plain, options)
-    else:
+    elif plain:
         with torch.no_grad():
             update_(weights, states, [own.grad for own in plain], *options)

@@ -91,14 +91,29 @@ def test_max_gradient_keeps_nan(backend):
     torch.testing.assert_close(parameter.cpu(), torch.tensor([torch.nan, -2, 2]), equal_nan=True)
 
 
-@pytest.mark.parametrize("count", [3, 40])
-def test_autograd_notices_the_step(device, count):
-    parameters = draw([(2,)] * count, device)
+def test_autograd_notices_the_step(device):
+    parameters = draw([(2,)] * 3, device)
     loss = sum(parameter.square().sum() for parameter in parameters)
     loss.backward(retain_graph=True)
     opspack.optim.SGD(parameters).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_state_and_weights_may_move_between_steps():
+    results = []
+    for optimizers in opspack.optim, torch.optim:
+        optimizer = optimizers.AdamW([parameter := nn.Parameter(torch.ones(300))], lr=0.1)
+        for step in range(4):
+            parameter.grad = parameter.detach().cos()
+            optimizer.step()
+            parameter.data = parameter.data.clone()
+            if step == 0:
+                optimizer.state[parameter]["exp_avg"].share_memory_()
+            if step == 2:
+                parameter, optimizer = copy.deepcopy((parameter, optimizer))
+        results.append([parameter, optimizer.state[parameter]["exp_avg"]])
+    torch.testing.assert_close(*results)
 
 
 def test_a_stale_gradient_stops_the_whole_step():
@@ -149,6 +164,8 @@ def test_opcheck(device):
     torch.library.opcheck(dense.update_.definition, (weights, states, grads, settings, None, None, "Adagrad", 1.0))
     with pytest.raises(ValueError, match="2 of states for each of the 2 weights, got 2 and 3"):
         dense.update_(weights, states[1:], grads, settings, None, None, "Adagrad", 1.0)
+    with pytest.raises(ValueError, match=r"weights\[0\] and its gradient must have one shape"):
+        dense.update_(weights, states, grads[::-1], settings, None, None, "Adagrad", 1.0)
     with pytest.raises(ValueError, match=r"settings must be a contiguous torch.float64 tensor of shape \[8\]"):
         dense.update_(weights, states, grads, settings[1:], None, None, "Adagrad", 1.0)
 

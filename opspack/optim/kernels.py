@@ -134,7 +134,7 @@ def update_by_formula(parameters: list[Parameter], options: Options) -> None:
         g = g if factor is None else g * factor
         g = g if limit == torch.inf else g.clamp(-limit, limit)
         rule.formula(Step.next(settings, counters), w, g, *map(as_rows, states[:per_element]), *states[per_element:])
-        if w.data_ptr() != weight.data_ptr():
+        if dtype != weight.dtype or w.data_ptr() != weight.data_ptr():  # A subclass may have no address.
             weight.copy_(w.view(weight.shape))
         for tensor, before in kept:
             assert skip is not None

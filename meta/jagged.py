@@ -42,7 +42,7 @@ def _check_dtype(name: str, tensor: Tensor, allowed: tuple[torch.dtype, ...]) ->
         raise TypeError(f"{name} has dtype {tensor.dtype}; convert it to {names}")
 
 
-def _check_device(name: str, tensor: Tensor, like: Tensor) -> None:
+def check_device(name: str, tensor: Tensor, like: Tensor) -> None:
     if tensor.device != like.device:
         raise ValueError(f"{name} is on {tensor.device} but the other arguments are on {like.device}; move it there")
 
@@ -70,7 +70,7 @@ def _check_matrix(name: str, tensor: Tensor, dims: int = 2) -> None:
 def _check_operand(name: str, tensor: Tensor | None, shape: Sequence[int], like: Tensor) -> None:
     if tensor is None:
         return
-    _check_device(name, tensor, like)
+    check_device(name, tensor, like)
     _check_dtype(name, tensor, (like.dtype,))
 
     def mismatch() -> str:
@@ -86,7 +86,7 @@ def check_ints(name: str, ints: Tensor, like: Tensor) -> int:
     if not isinstance(ints, Tensor):
         raise TypeError(f"{name} is a {type(ints).__name__}; pass an int32 or int64 tensor")
     _check_dtype(name, ints, INTEGERS)
-    _check_device(name, ints, like)
+    check_device(name, ints, like)
     if ints.dim() != 1:
         raise ValueError(f"{name} has shape {_shape(ints)}; it must have 1 dimension")
     return ints.shape[0]
@@ -251,7 +251,7 @@ def plan_mask(lengths: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
 def compress(values: Tensor, words: Tensor, rows: int, transposed: bool) -> Tensor:
     available = check_values("values", values)
     _check_size("total_L", rows)
-    _check_device("words", words, values)
+    check_device("words", words, values)
     _check_dtype("words", words, (torch.int64,))
     _check_operand("words", words, (2, (rows if transposed else available) // 32 + 2), words)
     return values.new_empty((rows, *values.shape[1:]))
@@ -259,7 +259,7 @@ def compress(values: Tensor, words: Tensor, rows: int, transposed: bool) -> Tens
 
 def check_mask(values: Tensor, mask: Tensor) -> None:
     check_values("values", values)
-    _check_device("mask", mask, values)
+    check_device("mask", mask, values)
 
     def mismatch() -> str:
         return f"mask has shape {_shape(mask)} but values has {_shape(values)}; give one entry for each row"
@@ -302,7 +302,7 @@ def _check_weights(weights: Tensor, segments: int, heads: int, mean: bool, like:
         raise ValueError("mean was asked for with weights; divide the weights instead")
     _check_matrix("v", weights)
     _check_dtype("v", weights, (like.dtype,))
-    _check_device("v", weights, like)
+    check_device("v", weights, like)
     require(
         weights.shape[0] == segments * heads,
         lambda: (

@@ -5,15 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opspack.meta.jagged import FLOATS, INTEGERS, check_ints, check_offsets, check_values, require
+from opspack.meta.jagged import FLOATS, INTEGERS, check_device, check_ints, check_offsets, check_values, require
 from opspack.sparse.routing import Routing
 
 MAX_RANKS = 2**20
-
-
-def check_device(name: str, tensor: Tensor, like: Tensor) -> None:
-    if tensor.device != like.device:
-        raise ValueError(f"{name} is on {tensor.device} but the other arguments are on {like.device}; move it there")
 
 
 def check_count(name: str, tensor: Tensor, count: int, what: str) -> None:

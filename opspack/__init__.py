@@ -4,6 +4,7 @@ from opspack import _checkout  # noqa: F401  (first: it makes opspack.meta impor
 
 # isort: split
 from opspack import compat, optim
+from opspack.attention import jagged_attention
 from opspack.capture import graphed
 from opspack.distributed import replicate
 from opspack.jagged import (
@@ -108,6 +109,7 @@ __all__ = [
     "invert_permute",
     "jagged_1d_to_dense",
     "jagged_2d_to_dense",
+    "jagged_attention",
     "jagged_concat",
     "jagged_dense_bmm",
     "jagged_dense_dense_elementwise_add_jagged_output",

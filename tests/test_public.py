@@ -125,6 +125,7 @@ group_index_select_dim0(input_group, indices_group)
 invert_permute(permute)
 jagged_1d_to_dense(values, offsets, max_sequence_length, padding_value=0)
 jagged_2d_to_dense(values, offsets, max_sequence_length)
+jagged_attention(q, k, v, offsets, *, activation='softmax', causal=True, scale=None, divisor=1.0, window=None, num_targets=None, context=0, q_offsets=None, max_length=None)
 jagged_concat(a_values, a_offsets, b_values, b_offsets)
 jagged_dense_bmm(x_values, x_offsets, y, max_L=None)
 jagged_dense_dense_elementwise_add_jagged_output(x_values, x_offsets, y_0, y_1)
@@ -184,6 +185,10 @@ opspack::cumsum(Tensor terms, str form) -> Tensor
 opspack::dense_update_(Tensor(a0!)[] weights, Tensor(a1!)[] states, Tensor[] grads, Tensor settings, Tensor? factor, Tensor? skip, str rule, float limit) -> ()
 opspack::dequantize_rows(Tensor input, SymInt bits, str header, bool header_last, SymInt? dim, str output_dtype) -> Tensor
 opspack::emb_inplace_update(Tensor(a0!) dev_weights, Tensor(a1!) uvm_weights, Tensor weights_placements, Tensor weights_offsets, Tensor weights_tys, Tensor D_offsets, Tensor update_weights, Tensor update_table_indices, Tensor update_row_indices, Tensor update_offsets, SymInt row_alignment, Tensor(a11!)? lxu_cache_weights, Tensor? lxu_cache_locations, Tensor? rows_per_table) -> ()
+opspack::jagged_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? q_offsets, Tensor? num_targets, str activation, bool causal, float? scale, float divisor, SymInt? window, SymInt context, SymInt? max_length) -> (Tensor, Tensor)
+opspack::jagged_attention_backward(Tensor grad, Tensor? out, Tensor log_sums, Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? q_offsets, Tensor? num_targets, str activation, bool causal, float? scale, float divisor, SymInt? window, SymInt context, SymInt? max_length) -> (Tensor, Tensor, Tensor)
+opspack::jagged_attention_backward_waiting(Tensor grad, Tensor? out, Tensor log_sums, Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? q_offsets, Tensor? num_targets, str activation, bool causal, float? scale, float divisor, SymInt? window, SymInt context, SymInt? max_length) -> (Tensor, Tensor, Tensor)
+opspack::jagged_attention_waiting(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? q_offsets, Tensor? num_targets, str activation, bool causal, float? scale, float divisor, SymInt? window, SymInt context, SymInt? max_length) -> (Tensor, Tensor)
 opspack::jagged_checked_offsets(Tensor offsets, SymInt limit, str name, str bound) -> Tensor
 opspack::jagged_compress(Tensor values, Tensor words, SymInt rows, bool transposed) -> Tensor
 opspack::jagged_concat(Tensor left, Tensor left_offsets, Tensor right, Tensor right_offsets) -> Tensor

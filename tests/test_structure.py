@@ -17,6 +17,7 @@ FILES = {
 FAMILIES = [
     "runtime",
     "jagged",
+    "attention",
     "sparse",
     "transfer",
     "tbe",

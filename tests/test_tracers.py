@@ -45,6 +45,7 @@ def calls(size):
         **{f"masked_index_{kind}": masked for kind in ("put", "put_", "select", "select_")},
         "offsets_range": (offsets[:-1], batch.rows),
         "jagged_1d_to_dense": (torch.randn(batch.rows), offsets, size, float("-inf")),
+        "jagged_attention": (*torch.randn(3, batch.rows, 2, 4), offsets),
         "jagged_2d_to_dense": (batch.values(), offsets, size),
         "FloatToFused8BitRowwiseQuantized": (rows,),
         "FloatToFusedNBitRowwiseQuantizedSBHalf": (rows, 4),
@@ -63,7 +64,7 @@ def examples():
 
 NAMES = [*OPS, *sparse.NAMES, *(f"{name}, no hint" for name in HINTED), "bounds", "offsets_range"]
 NAMES += [name for name in opspack.__all__ if name.startswith(("asynchronous", "masked_index", "Float", "Fused"))]
-NAMES += ["jagged_1d_to_dense", "jagged_2d_to_dense"]
+NAMES += ["jagged_1d_to_dense", "jagged_2d_to_dense", "jagged_attention"]
 IN_PLACE = ["bounds", "masked_index_put_", "masked_index_select_"]
 NOT_DIFFERENTIABLE = (*IN_PLACE, "Float")
 
@@ -194,7 +195,7 @@ WITHOUT_FLOATS = ("invert", "expand", "jagged_unique", "asynchronous", "offsets"
 DIFFERENTIABLE = [name for name in NAMES if not name.startswith(NOT_DIFFERENTIABLE + WITHOUT_FLOATS)]
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if name != "jagged_attention"])
 def test_second_derivatives(examples, name):
     assert torch.autograd.gradgradcheck(*of_floats(examples, name), fast_mode=True)
 

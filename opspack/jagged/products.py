@@ -1,7 +1,7 @@
 """A matrix product for each segment. Each op's gradients are made of the two."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from opspack.jagged.kernels.offsets import Offsets
 from opspack.meta import jagged as meta
 from opspack.runtime.operators import Operator, operator
 from opspack.runtime.tracing import traceable
+
+R = TypeVar("R")
 
 
 def _multiply_dense(x: Tensor, offsets: Tensor, y: Tensor, max_length: int) -> Tensor:
@@ -28,19 +30,19 @@ def _multiply_jagged(x: Tensor, y: Tensor, offsets: Tensor, max_length: int) -> 
     return out
 
 
-def _product(name: str, body: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Operator[..., Tensor]:
+def product_op(name: str, body: Callable[..., R], fake: Callable[..., R]) -> Operator[..., R]:
     """On CUDA, fp64 waits for the GPU. A tag holds for every dtype, so compiled graphs get another op that has it."""
     op, waiting = operator(name, fake)(body), operator(f"{name}_waiting", fake, waits=True)(body)
 
-    def replace_if_waiting(x: Tensor, *rest: Any) -> Tensor | None:
+    def replace_if_waiting(x: Tensor, *rest: Any) -> Any:
         return waiting.definition(x, *rest) if x.is_cuda and x.dtype == torch.float64 else None
 
     op.fuse_with(replace_if_waiting)
     return op
 
 
-_dense_bmm = _product("jagged_dense_bmm", _multiply_dense, meta.dense_bmm)
-_jagged_bmm = _product("jagged_jagged_bmm", _multiply_jagged, meta.jagged_bmm)
+_dense_bmm = product_op("jagged_dense_bmm", _multiply_dense, meta.dense_bmm)
+_jagged_bmm = product_op("jagged_jagged_bmm", _multiply_jagged, meta.jagged_bmm)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

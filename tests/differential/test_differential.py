@@ -12,13 +12,14 @@ import torch
 import opspack
 from opspack.jagged.kernels import matmul
 from opspack.runtime import dispatch
+from tests.attention.conftest import interpret
 from tests.conftest import CUDA
-from tests.differential import embeddings, jagged, quantized, sparse, transfer
+from tests.differential import attention, embeddings, jagged, quantized, sparse, transfer
 from tests.differential.draws import DRAWS_PER_STYLE, Draw
 from tests.differential.harness import Call, compare
 from tests.jagged.conftest import interpreted_tiles
 
-CASES = {**embeddings.CASES, **jagged.CASES, **sparse.CASES, **transfer.CASES, **quantized.CASES}
+CASES = {**embeddings.CASES, **jagged.CASES, **attention.CASES, **sparse.CASES, **transfer.CASES, **quantized.CASES}
 """A key is the public names that the case covers and then its variant, joined by dashes."""
 
 BUDGETS = {"cpu": 2**17, "emulated": 2**14, "cuda": 2**18}
@@ -39,6 +40,8 @@ def test_agrees(request, monkeypatch, backend, name, seeds):
     kind = request.node.callspec.params["backend"]
     if kind == "emulated":
         monkeypatch.setattr(matmul, "_tiles", interpreted_tiles)
+        if name in attention.CASES:
+            interpret(monkeypatch)
         seeds = seeds if "OPSPACK_DRAWS" in os.environ else seeds[:SHORT_EMULATION]
     failures = []
     for seed in seeds:

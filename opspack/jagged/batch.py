@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from opspack.runtime import private
 
 
 class Jagged(NamedTuple):
@@ -14,3 +17,8 @@ class Jagged(NamedTuple):
     values: Tensor
     offsets: Tensor
     weights: Tensor | None = None
+
+
+# So that an exported program, which keeps its example inputs, can be saved and loaded.
+private.register_named_tuple(Jagged, serialized_type_name="opspack.Jagged")
+torch.serialization.add_safe_globals([Jagged])

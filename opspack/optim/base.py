@@ -40,7 +40,6 @@ class RowOptimizer(torch.optim.Optimizer):
     """Applies the rule `_rule` of `opspack.tbe.rules` to tables and to dense parameters, in fused kernels."""
 
     _rule: ClassVar[str]
-    _knows_tables = True  # It honours their `lr_scale` and `trainable`.
     _optional: ClassVar[tuple[str, ...]] = ()
     """Options that are left out of the groups if they are 0, so that older checkpoints fit key for key."""
     _seed: int | None = None

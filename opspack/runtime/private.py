@@ -21,6 +21,7 @@ from torch.utils import _python_dispatch, _pytree
 F = TypeVar("F", bound=Callable[..., Any])
 
 pytree = _pytree
+register_named_tuple = _pytree._register_namedtuple
 LIBRARY = torch._C.__file__
 """The functions of all of torch's libraries are found through this one."""
 

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opspack.runtime import private
 from opspack.tbe import features as by_name
 from opspack.tbe import symbolic
 from opspack.tbe.base import TableModule
 from opspack.tbe.conversion import describe_modules
 from opspack.tbe.features import Feature
+from opspack.tbe.host import row_cache
 from opspack.tbe.layout import Layout, Table, listed, make_dict_spec, parse_uses
 
 
@@ -69,6 +71,14 @@ class EmbeddingDict(TableModule):
 
     def _look_up_batch(self, batch: Any) -> dict[str, Tensor]:
         return by_name.look_up(self._lookup, self._spec, self._features, batch, self.weight.device)
+
+    @private.disable_dynamo
+    @torch.no_grad()
+    def prefetch(self, batch: Any) -> None:
+        """Brings the rows of a later batch into the cache, if there is one, as `TableBatchedEmbedding.prefetch`."""
+        if rows := row_cache.find(self.weight):
+            for layout, lookups in by_name.packed_ids(self._spec, self._features, batch, self.weight.device):
+                rows.prefetch(layout, lookups)
 
     @property
     def features(self) -> dict[str, Feature]:

@@ -3,7 +3,7 @@
 import functools
 import operator
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,8 @@ from opspack.jagged.batch import Jagged
 from opspack.jagged.nested import nested_to_jagged
 from opspack.meta.tbe_pack import DENSE, FLAT, JAGGED, WEIGHTED, batch_error
 from opspack.runtime import private
-from opspack.tbe.layout import POOLINGS, Layout, Table, Use, parse_uses, spell_uses
+from opspack.tbe.kernels.records import Lookups
+from opspack.tbe.layout import MAX_FEATURES, POOLINGS, Layout, Table, Use, parse_uses, spell_uses
 from opspack.tbe.pack import pack
 from opspack.tbe.splitting import split_columns, split_rows
 
@@ -57,6 +58,8 @@ def spell(tables: Sequence[Table], features: Mapping[str, Feature | str]) -> str
         raise TypeError(f"features must map names to Features or tables' names, got {reprlib.repr(features)}")
     if not features:
         raise ValueError("features is empty; give at least one, such as {'user': 'user'}")
+    if len(features) > MAX_FEATURES:
+        raise ValueError(f"there are {len(features):,} features, over {MAX_FEATURES:,}; use several modules")
     numbers, uses = {table.name: number for number, table in enumerate(tables)}, []
     for name, given in features.items():
         if not isinstance(name, str) or not isinstance(given, Feature | str):
@@ -130,10 +133,7 @@ def look_up_rows(run: Run, spec: str, name: str, device: torch.device, *given: T
 
 def look_up(run: Run, spec: str, spelled: str, batch: Any, device: torch.device) -> dict[str, Tensor]:
     """`EmbeddingDict.forward`. `spec` is that of the tables, and `spelled` has the features."""
-    keyed = not isinstance(batch, Mapping)
-    if keyed:
-        _check_keyed(batch)
-    keys = tuple(batch.keys())
+    keys, keyed = _keys(batch)
     order, *groups = _groups(spec, spelled, keys, keyed)
     results: dict[str, Tensor] = {}
     first: tuple[str, int] | None = None
@@ -155,6 +155,16 @@ def look_up(run: Run, spec: str, spelled: str, batch: Any, device: torch.device)
             nested = not keyed and isinstance(batch[name], Tensor) and batch[name].is_nested
             results[name] = _shaped(rows, own, batch[name] if nested else None)
     return results if len(groups) < 2 else {name: results[name] for name in order}
+
+
+def packed_ids(spec: str, spelled: str, batch: Any, device: torch.device) -> Iterator[tuple[Layout, Lookups]]:
+    """What `look_up` would look up, group by group. Bad ids are left for that to report."""
+    keys, keyed = _keys(batch)
+    for suffix, names, _, pooled, _, _ in _groups(spec, spelled, keys, keyed)[1:]:
+        inputs = _by_key(batch, keys, names, pooled) if keyed else _by_name(batch, names)
+        _check_device(names[0], inputs[1][0], device)
+        layout = Layout.of(spec + suffix)
+        yield layout, Lookups(*pack(*inputs, layout.unchecked)[1:], None)
 
 
 def _shaped(rows: Tensor, ids: Tensor, nested: Tensor | None) -> Tensor:
@@ -204,7 +214,10 @@ def _by_name(batch: Mapping[str, Any], names: tuple[str, ...]) -> _Inputs:
     return weights, ids, offsets, forms, []
 
 
-def _check_keyed(batch: Any) -> None:
+def _keys(batch: Any) -> tuple[tuple[str, ...], bool]:
+    """The names in a batch, and whether it is a `KeyedJaggedTensor`."""
+    if isinstance(batch, Mapping):
+        return tuple(batch.keys()), False
     if not hasattr(batch, "offset_per_key"):
         raise TypeError(
             f"batch must be a dict of features by name, or a KeyedJaggedTensor, got {type(batch).__name__}; "
@@ -215,6 +228,7 @@ def _check_keyed(batch: Any) -> None:
             "the keys of this KeyedJaggedTensor differ in batch size; call once for each size, or use "
             "TableBatchedEmbedding with batch_size_per_feature_per_rank"
         )
+    return tuple(batch.keys()), True
 
 
 def _by_key(batch: Any, keys: tuple[str, ...], names: tuple[str, ...], pooled: bool) -> _Inputs:

@@ -237,8 +237,6 @@ def _spell(tables: Iterable[Table], features: Iterable[int], *options: str) -> s
 
 
 def _check_call(tables: Sequence[Table], uses: Sequence[Use]) -> None:
-    if len(uses) > MAX_FEATURES:
-        raise ValueError(f"there are {len(uses):,} features, over {MAX_FEATURES:,}; use several modules")
     known = all(0 <= use.table < len(tables) and use.pooling in POOLINGS for use in uses)
     if not known or len({use.pooling == "none" and tables[use.table].dim for use in uses}) > 1:
         raise ValueError(f"spec has features that no one kernel looks up: {reprlib.repr(uses)}")

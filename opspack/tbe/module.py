@@ -106,7 +106,7 @@ class TableBatchedEmbedding(TableModule):
         """
         meta.output_shape(self._layout, indices, offsets, None, self.weight.device)
         if rows := row_cache.find(self.weight):
-            rows.prefetch(Lookups.of(indices, offsets, None))
+            rows.prefetch(self._layout, Lookups.of(indices, offsets, None))
 
     def _describe_features(self) -> str:
         return f"features={len(self._layout.feature_tables)}, pooling={self._layout.pooling!r}"

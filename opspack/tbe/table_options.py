@@ -7,6 +7,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from opspack.runtime import private
+from opspack.tbe.gradient import RowGradient
 from opspack.tbe.layout import SPEC_ATTRIBUTE, Layout
 
 
@@ -22,13 +23,12 @@ def _register_hook() -> None:
 
 
 def keep_table_options(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if getattr(optimizer, "_knows_tables", False):
-        return
     for group in optimizer.param_groups:
-        for weight in group["params"]:
+        # The groups of `opspack.optim` have a version, also where another optimizer wraps them.
+        for weight in () if "format_version" in group else group["params"]:
             if (spec := getattr(weight, SPEC_ATTRIBUTE, None)) is None or not weight.requires_grad:
                 continue
-            if problem := _problem(spec, bool(group.get("weight_decay"))):
+            if problem := _problem(spec, bool(group.get("weight_decay") or group.get("lambd"))):
                 raise NotImplementedError(f"{type(optimizer).__name__} {problem}")
             if not torch.compiler.is_compiling() and weight.grad is not None:
                 _drop_frozen(Layout.of(spec), weight.grad)
@@ -46,5 +46,6 @@ def _problem(spec: str, decays: bool) -> str:
 
 def _drop_frozen(layout: Layout, grad: torch.Tensor) -> None:
     """No lookup gives frozen tables a gradient, but a regulariser of the whole weight does."""
-    if layout.trained_numel < layout.numel and type(grad) is torch.Tensor:
-        grad.detach()[layout.trained_numel :] = 0
+    dense = grad._contents.dense if isinstance(grad, RowGradient) else grad
+    if layout.trained_numel < layout.numel and type(dense) is torch.Tensor and not dense.is_sparse:
+        dense.detach()[layout.trained_numel :] = 0

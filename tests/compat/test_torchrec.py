@@ -5,9 +5,11 @@ import copy
 import pytest
 import torch
 
+import opspack
 from tests.compat.conftest import needs_torchrec
 from tests.sparse import plain
 from tests.sparse.cases import compare, jagged_ids
+from tests.tbe import by_name
 
 pytestmark = needs_torchrec
 
@@ -99,3 +101,12 @@ def test_quantized_inference(torchrec, device, kind, dtype, bits):
     with torch.inference_mode():
         torch.testing.assert_close(run(served), run(model))
         torch.testing.assert_close(run(restored), run(model))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_embedding_dict_takes_a_keyed_jagged_tensor(torchrec, device, compiled):
+    module = by_name.build(device, features={"f2": "user", "f1": opspack.Feature("user", "none"), "f0": "user"})
+    keyed = features(torchrec, device).sync()
+    batch = {key: opspack.Jagged(own.values(), own.offsets(), own.weights()) for key, own in keyed.to_dict().items()}
+    run = torch.compile(module, fullgraph=True, backend="aot_eager") if compiled else module
+    torch.testing.assert_close(run(keyed), module({**batch, "f1": batch["f1"]._replace(weights=None)}))

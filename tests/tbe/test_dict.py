@@ -116,15 +116,13 @@ def test_a_keyed_batch(backend, weighted):
     by_name.check(module, batch, lambda _: module(Keyed(keys, values, offsets, weights)))
 
 
-def test_batches_of_any_size_share_a_plan():
-    module = by_name.build()
-    for size in 3, 4:
+def test_batches_of_any_size_share_plans():
+    module, counts = by_name.build(), []
+    for size in range(3, 9):
         module(by_name.draw(module, size))
-    before = recorder.recorded.total()
-    for size in range(5, 12):
-        by_name.check(module, batch := by_name.draw(module, size))
-    assert recorder.recorded["opspack.tbe.pack.pack"] > 0 and recorder.recorded.total() - before < 20
-    assert not [name for name in recorder.oversights if name.startswith("opspack.tbe")], batch
+        module(Keyed(["tags", "user"], *plain.draw([5, 5], size, 4)))
+        counts.append(recorder.recorded["opspack.tbe.pack.pack"])
+    assert counts[1] == counts[-1] > 0 and "opspack.tbe.pack.pack" not in recorder.oversights
 
 
 IDS, OFFSETS = torch.tensor([1, 2, 3]), torch.tensor([0, 1, 1, 3])

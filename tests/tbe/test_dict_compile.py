@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import opspack
 from opspack import Jagged
@@ -53,13 +54,28 @@ def test_opcheck_of_packing(device, keys):
     torch.library.opcheck(pack.definition, arguments)
 
 
-def test_export():
+def test_an_exported_program_is_saved_and_serves_other_sizes(tmp_path):
     module = by_name.build()
-    batch = {name: given for name, given in by_name.draw(module, 6, ["single", "padded"]).items()}
-    size = torch.export.Dim("size", max=100)
-    program = torch.export.export(module, (batch,), dynamic_shapes=({name: {0: size} for name in batch},))
-    other = by_name.draw(module, 9, ["single", "padded"])
-    torch.testing.assert_close(program.module()(other), module(other))
+    batch, other = (by_name.draw(module, size, by_name.FORMS[:3], size) for size in (6, 9))
+    sizes = torch.export.ShapesCollection()
+    for tensor in filter(torch.is_tensor, tree_leaves(batch)):
+        sizes[tensor] = [torch.export.Dim.DYNAMIC] * tensor.ndim
+    torch.export.save(torch.export.export(module, (batch,), dynamic_shapes=sizes), tmp_path / "module.pt2")
+    torch.testing.assert_close(torch.export.load(tmp_path / "module.pt2").module()(other), module(other))
+
+
+def test_outputs_changed_in_place():
+    module, ids = by_name.build(), torch.tensor([1, 2])
+
+    def loss():
+        outputs = module({"user": ids, "tags": ids})
+        return (outputs["tags"].sin() * outputs["user"].relu_()).sum()
+
+    runs = torch.compile(loss, fullgraph=True, backend="aot_eager"), loss
+    torch.testing.assert_close(*(torch.autograd.grad(run(), module.weight)[0].to_dense() for run in runs))
+    wanted = loss()
+    with torch.inference_mode():
+        assert loss() == wanted
 
 
 class Model(torch.nn.Module):

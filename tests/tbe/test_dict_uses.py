@@ -37,6 +37,15 @@ def test_training_with_accumulation_scaling_and_clipping(device, options):
     assert (module.cache_stats()["misses"] > 0) == bool(options)
 
 
+def test_a_prefetched_batch_misses_no_row(device):
+    module = by_name.build(device, location="host", cache_rows=46)
+    batch = by_name.draw(module)
+    module.prefetch(batch)
+    module(batch)
+    assert module.cache_stats()["misses"] == 0 < module.cache_stats()["hits"]
+    by_name.check(module, batch)
+
+
 def test_half_tables_and_an_update_in_backward(device):
     module = by_name.build(device, dtype=torch.bfloat16, output_dtype=torch.float32)
     tables, batch = by_name.tables_of(module), by_name.draw(module)

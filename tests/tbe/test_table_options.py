@@ -115,6 +115,18 @@ def test_stock_optimizers_honour_the_options_or_refuse():
     assert [torch.equal(module.table(name), before.table(name)) for name in "abcd"] == [True, False, False, True]
 
 
+def test_combined_and_compiled_optimizers():
+    module, other = build(), nn.Parameter(torch.ones(2))
+    (module.matrix("b").sum() + other.sum()).backward()
+    before, stock = module.table("b").clone(), torch.optim.SGD([other], lr=1)
+    opspack.optim.Combined(opspack.optim.SGD(module.parameters(), lr=1), stock).step()
+    torch.testing.assert_close(module.table("b"), before - 0.25)
+    torch.compile(stock.step, backend="eager")()
+    assert other.tolist() == [-1, -1]
+    with pytest.raises(NotImplementedError, match="would ignore lr_scale"):
+        torch.compile(torch.optim.SGD(module.parameters()).step, backend="eager")()
+
+
 def test_init_fills_a_table_and_refills_it():
     values = torch.randn(4, 2)
     tables = [Table("a", 4, 2, init=lambda table: table.copy_(values)), Table("b", 3, 2, init=nn.init.ones_)]

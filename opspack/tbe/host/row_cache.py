@@ -167,13 +167,13 @@ class RowCache:
         self._note_moves(*replacement.plan(self._device, request))
         self._finish()
 
-    def prefetch(self, lookups: Lookups) -> None:
+    def prefetch(self, layout: Layout, lookups: Lookups) -> None:
         """It is only a hint, so it is dropped where it could not be ordered against a graph's replays."""
         with self.lock:
             if not self._in_graph or self._capturing():
                 self._follow_versions()
                 with self.in_order():
-                    self.admit(self.layout, lookups, prefetching=True)
+                    self.admit(layout, lookups, prefetching=True)
 
     def flush(self) -> None:
         """Writes changed rows back, and waits until the host has them. Its copy may then be read, but not written."""

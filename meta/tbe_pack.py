@@ -1,5 +1,8 @@
 """The fake kernel of the op that packs features into one batch."""
 
+from itertools import accumulate, pairwise
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -13,7 +16,24 @@ FLAT = "f"  # Ids of any shape, which are not pooled and belong to no sample.
 JAGGED = "j"  # Ids and offsets.
 WEIGHTED = "w"  # Ids, offsets and weights.
 
+_TENSORS = {DENSE: 1, FLAT: 1, JAGGED: 2, WEIGHTED: 3}
+
 Feature = tuple[Tensor, Tensor | None, Tensor | None]
+
+
+def parse(forms: str) -> tuple[str, list[int], int]:
+    """Gives the form of each input. If one input is a keyed batch, also each feature's key, and the number of keys.
+
+    Three features may be `djw`. `j:5:4,0` is the last and the first of five keys.
+    """
+    letters, *keyed = forms.split(":")
+    return (letters, [*map(int, keyed[1].split(","))], int(keyed[0])) if keyed else (letters, [], 1)
+
+
+def by_input(tensors: list[Any], letters: str) -> list[Any]:
+    """The ids, offsets and weights of each, with `None` for those that its form lacks."""
+    edges = accumulate((_TENSORS[form] for form in letters), initial=0)
+    return [(*tensors[begin:end], None, None)[:3] for begin, end in pairwise(edges)]
 
 
 def batch_error(name: str, size: int, other: str, other_size: int) -> ValueError:
@@ -45,42 +65,38 @@ def _check_feature(name: str, form: str, feature: Feature, pooled: bool, device:
     return offsets.shape[0] - 1
 
 
-def features(
-    layout: Layout, weights: list[Tensor], ids: list[Tensor], offsets: list[Tensor], forms: str, keys: list[int]
-) -> tuple[list[Feature], int]:
-    """Checks the lists, and gives the tensors of each entry of `ids`, and the batch size."""
-    given = forms[:1] if keys else forms
-    counts = given.count(WEIGHTED), len(given), given.count(WEIGHTED) + given.count(JAGGED)
-    fits_keys = not keys or (len(keys) == len(forms) + 1 and offsets and all(0 <= key < keys[-1] for key in keys[:-1]))
-    if len(forms) != len(layout.uses) or not forms or counts != (len(weights), len(ids), len(offsets)) or not fits_keys:
+def inputs(layout: Layout, tensors: list[Tensor], forms: str) -> tuple[list[Feature], int]:
+    """Checks them, and also gives the batch size."""
+    letters, keys, key_count = parse(forms)
+    fits = len(keys or letters) == len(layout.uses) and sum(_TENSORS[form] for form in letters) == len(tensors) > 0
+    if not fits or (keys and (letters not in (JAGGED, WEIGHTED) or min(keys) < 0 or max(keys) >= key_count)):
         raise ValueError(f"forms is {forms!r}, which does not fit the other arguments; call an EmbeddingDict instead")
-    found, rest_offsets, rest_weights = [], iter(offsets), iter(weights)
-    batch, first = None, ""
-    for use, form, own in zip(layout.uses, given, ids, strict=False):
-        own_offsets = next(rest_offsets) if form in (JAGGED, WEIGHTED) else None
-        found.append((own, own_offsets, next(rest_weights) if form == WEIGHTED else None))
-        size = _check_feature(use.name, form, found[-1], layout.pooled, ids[0].device)
+    found, batch, first = by_input(tensors, letters), None, ""
+    for use, form, feature in zip(layout.uses, letters, found, strict=False):
+        size = _check_feature(use.name, form, feature, layout.pooled, tensors[0].device)
         if batch is None:
             batch, first = size, use.name
         elif size is not None and guard_or_false(size != batch):
             raise batch_error(use.name, size, first, batch)
     batch = 0 if batch is None else batch
-    if keys and guard_or_false(batch % keys[-1] != 0):
-        raise ValueError(f"the batch has {batch} bags for {keys[-1]} keys; give all keys one batch size")
-    return found, batch // keys[-1] if keys else batch
+    if guard_or_false(batch % key_count != 0):
+        raise ValueError(f"the batch has {batch} bags for {key_count} keys; give all keys one batch size")
+    return found, batch // key_count
 
 
-def empty_batch(layout: Layout, ids: list[Tensor], batch: int, weighted: bool) -> tuple[Tensor, Tensor, Tensor]:
-    count, features = sum(own.numel() for own in ids), len(layout.uses)
+def is_weighted(layout: Layout, forms: str) -> bool:
+    return WEIGHTED in forms or layout.has_means
+
+
+def empty_batch(layout: Layout, found: list[Feature], batch: int, forms: str) -> tuple[Tensor, Tensor, Tensor]:
+    count, features = sum(ids.numel() for ids, _, _ in found), len(layout.uses)
     _check_count("ids", count)
     _check_count("bags", features * batch)
-    indices = ids[0].new_empty(count, dtype=torch.int32)
+    indices = found[0][0].new_empty(count, dtype=torch.int32)
     offsets = indices.new_empty((features * batch if layout.pooled else features) + 1)
-    return indices.new_empty(count if weighted or layout.has_means else 0, dtype=torch.float32), indices, offsets
+    return indices.new_empty(count if is_weighted(layout, forms) else 0, dtype=torch.float32), indices, offsets
 
 
-def pack(
-    weights: list[Tensor], ids: list[Tensor], offsets: list[Tensor], forms: str, keys: list[int], spec: str
-) -> tuple[Tensor, Tensor, Tensor]:
+def pack(tensors: list[Tensor], forms: str, spec: str) -> tuple[Tensor, Tensor, Tensor]:
     layout = Layout.of(spec)
-    return empty_batch(layout, ids, features(layout, weights, ids, offsets, forms, keys)[1], bool(weights))
+    return empty_batch(layout, *inputs(layout, tensors, forms), forms)

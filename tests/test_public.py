@@ -234,7 +234,7 @@ opspack::sync_buffer_(Tensor(a0!) dst, Tensor src, Tensor? rows, bool non_blocki
 opspack::tbe_lookup(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, Tensor? token, str spec, str output_dtype) -> Tensor
 opspack::tbe_merge(Tensor[] first, Tensor[] second, SymInt source_shift) -> (Tensor, Tensor, Tensor)
 opspack::tbe_norm(Tensor[] gradient, str spec, float order) -> Tensor
-opspack::tbe_pack(Tensor[] weights, Tensor[] ids, Tensor[] offsets, str forms, SymInt[] keys, str spec) -> (Tensor, Tensor, Tensor)
+opspack::tbe_pack(Tensor[] tensors, str forms, str spec) -> (Tensor, Tensor, Tensor)
 opspack::tbe_sort(Tensor indices, Tensor offsets, Tensor? per_sample_weights, str spec) -> (Tensor, Tensor, Tensor)
 opspack::tbe_table_grad(Tensor output_grad, Tensor indices, Tensor offsets, Tensor? per_sample_weights, Tensor? token, str spec, ScalarType dtype) -> Tensor
 opspack::tbe_update_(Tensor(a0!) weight, Tensor(a1!)[] state, Tensor[] gradient, Tensor settings, str spec, str rule, bool stochastic) -> ()

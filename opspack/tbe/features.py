@@ -127,7 +127,7 @@ def look_up_rows(run: Run, spec: str, name: str, device: torch.device, *given: T
     ids = given[0] if given else torch.arange(rows, dtype=torch.int32, device=device)
     _check_device(name, ids, device)
     nested, ids = (ids, nested_to_jagged(ids)[0]) if ids.is_nested else (None, ids)
-    _, indices, offsets = pack([], [ids], [], FLAT, [], spec + suffix)
+    _, indices, offsets = pack([ids], FLAT, spec + suffix)
     return _shaped(run(indices, offsets, None, suffix, trainable), ids, nested)
 
 
@@ -138,16 +138,16 @@ def look_up(run: Run, spec: str, spelled: str, batch: Any, device: torch.device)
     results: dict[str, Tensor] = {}
     first: tuple[str, int] | None = None
     for suffix, names, dims, pooled, has_means, trainable in groups:
-        weights, ids, offsets, forms, places = _by_key(batch, keys, names, pooled) if keyed else _by_name(batch, names)
+        tensors, forms, ids = _by_key(batch, keys, names, pooled) if keyed else _by_name(batch, names)
         _check_device(names[0], ids[0], device)
-        factors, indices, packed_offsets = pack(weights, ids, offsets, forms, places, spec + suffix)
+        factors, indices, packed_offsets = pack(tensors, forms, spec + suffix)
         if len(groups) > 1 and not keyed:
-            size = ids[0].shape[0] if forms[0] == DENSE else offsets[0].shape[0] - 1
+            size = ids[0].shape[0] if forms[0] == DENSE else tensors[1].shape[0] - 1
             if first is None:
                 first = names[0], size
             elif size != first[1]:
                 raise batch_error(names[0], size, *first)
-        output = run(indices, packed_offsets, factors if weights or has_means else None, suffix, trainable)
+        output = run(indices, packed_offsets, factors if WEIGHTED in forms or has_means else None, suffix, trainable)
         if pooled:
             results.update(zip(names, split_columns(output, dims), strict=True))
             continue
@@ -161,10 +161,10 @@ def packed_ids(spec: str, spelled: str, batch: Any, device: torch.device) -> Ite
     """What `look_up` would look up, group by group. Bad ids are left for that to report."""
     keys, keyed = _keys(batch)
     for suffix, names, _, pooled, _, _ in _groups(spec, spelled, keys, keyed)[1:]:
-        inputs = _by_key(batch, keys, names, pooled) if keyed else _by_name(batch, names)
-        _check_device(names[0], inputs[1][0], device)
+        tensors, forms, ids = _by_key(batch, keys, names, pooled) if keyed else _by_name(batch, names)
+        _check_device(names[0], ids[0], device)
         layout = Layout.of(spec + suffix)
-        yield layout, Lookups(*pack(*inputs, layout.unchecked)[1:], None)
+        yield layout, Lookups(*pack(tensors, forms, layout.unchecked)[1:], None)
 
 
 def _shaped(rows: Tensor, ids: Tensor, nested: Tensor | None) -> Tensor:
@@ -181,11 +181,12 @@ def _check_device(name: str, ids: Tensor, device: torch.device) -> None:
         )
 
 
-_Inputs = tuple[list[Tensor], list[Tensor], list[Tensor], str, list[int]]  # The arguments of `pack`.
+_Inputs = tuple[list[Tensor], str, list[Tensor]]  # The first arguments of `pack`, and the ids among them.
 
 
 def _by_name(batch: Mapping[str, Any], names: tuple[str, ...]) -> _Inputs:
-    weights, ids, offsets, forms = [], [], [], ""
+    tensors: list[Tensor] = []
+    ids, forms = [], ""
     for name in names:
         given = batch[name]
         if not isinstance(given, Jagged):
@@ -196,22 +197,23 @@ def _by_name(batch: Mapping[str, Any], names: tuple[str, ...]) -> _Inputs:
                 )
             if not given.is_nested:
                 ids.append(given)
+                tensors.append(given)
                 forms += DENSE
                 continue
             given = Jagged(*nested_to_jagged(given))
-        values, own_offsets, own_weights = given
-        if not (isinstance(values, Tensor) and isinstance(own_offsets, Tensor)):
+        values, offsets, weights = given
+        if not (isinstance(values, Tensor) and isinstance(offsets, Tensor)):
             raise TypeError(f"the values and offsets of {name!r} must be tensors; wrap them in torch.tensor()")
         ids.append(values)
-        offsets.append(own_offsets)
-        if own_weights is None:
+        tensors += [values, offsets]
+        if weights is None:
             forms += JAGGED
-        elif isinstance(own_weights, Tensor):
-            weights.append(own_weights)
+        elif isinstance(weights, Tensor):
+            tensors.append(weights)
             forms += WEIGHTED
         else:
-            raise TypeError(f"the weights of {name!r} must be a tensor or None, got {type(own_weights).__name__}")
-    return weights, ids, offsets, forms, []
+            raise TypeError(f"the weights of {name!r} must be a tensor or None, got {type(weights).__name__}")
+    return tensors, forms, ids
 
 
 def _keys(batch: Any) -> tuple[tuple[str, ...], bool]:
@@ -235,7 +237,9 @@ def _by_key(batch: Any, keys: tuple[str, ...], names: tuple[str, ...], pooled: b
     places, values = [keys.index(name) for name in names], batch.values()
     if not pooled:  # The results' shapes are in the data, so the batch must tell them.
         edges = batch.offset_per_key()
-        return [], [values[edges[place] : edges[place + 1]] for place in places], [], FLAT * len(names), []
-    weights = batch.weights_or_none()
-    forms = (JAGGED if weights is None else WEIGHTED) * len(names)
-    return [] if weights is None else [weights], [values], [batch.offsets()], forms, [*places, len(keys)]
+        ids = [values[edges[place] : edges[place + 1]] for place in places]
+        return ids, FLAT * len(names), ids
+    weights, keyed = batch.weights_or_none(), f":{len(keys)}:{','.join([str(place) for place in places])}"
+    if weights is None:
+        return [values, batch.offsets()], JAGGED + keyed, [values]
+    return [values, batch.offsets(), weights], WEIGHTED + keyed, [values]

@@ -1,6 +1,6 @@
 """The op that packs features, each in tensors of its own, into the batch that a lookup takes."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,26 +13,23 @@ from opspack.tbe.layout import Layout
 
 
 @operator("tbe_pack", meta.pack)
-def pack(
-    weights: list[Tensor], ids: list[Tensor], offsets: list[Tensor], forms: str, keys: list[int], spec: str
-) -> tuple[Tensor, Tensor, Tensor]:
+def pack(tensors: list[Tensor], forms: str, spec: str) -> tuple[Tensor, Tensor, Tensor]:
     """The per-sample weights, indices and offsets of a lookup with `spec`. The first are empty if it needs none.
 
-    `forms` has a letter for each feature, which says what it has in the lists; see `meta/tbe_pack.py`. With `keys`, the
-    features share the one entry of each list: it holds `keys[-1]` keys, and feature `f` is the key `keys[f]`.
+    `forms` says what `tensors` are; see `meta/tbe_pack.py`. They are one list, since an AOTInductor package of torch
+    2.11 hands an op `None` for an empty one.
     """
     layout = Layout.of(spec)
-    features, batch = meta.features(layout, weights, ids, offsets, forms, keys)
-    result = meta.empty_batch(layout, ids, batch, bool(weights))
-    if keys:
-        shared = _ready(*features[0])
+    found, batch = meta.inputs(layout, tensors, forms)
+    weights, indices, offsets = meta.empty_batch(layout, found, batch, forms)
+    inputs = [_ready(*feature) for feature in found]
+    if keys := meta.parse(forms)[1]:
+        (shared,) = inputs
         assert shared.offsets is not None
-        inputs = [shared._replace(offsets=shared.offsets.narrow(0, key * batch, batch + 1)) for key in keys[:-1]]
-    else:
-        inputs = [_ready(*feature) for feature in features]
-    packed = Lookups(result[1], result[2], result[0] if weights or layout.has_means else None)
-    kernels.run(ids[0].device, layout, inputs, batch, packed)
-    return result
+        inputs = [shared._replace(offsets=shared.offsets.narrow(0, key * batch, batch + 1)) for key in keys]
+    result = Lookups(indices, offsets, weights if meta.is_weighted(layout, forms) else None)
+    kernels.run(indices.device, layout, inputs, batch, result)
+    return weights, indices, offsets
 
 
 def _ready(ids: Tensor, offsets: Tensor | None, weights: Tensor | None) -> kernels.Input:
@@ -44,34 +41,37 @@ def _ready(ids: Tensor, offsets: Tensor | None, weights: Tensor | None) -> kerne
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    weights, ids, offsets, ctx.forms, ctx.keys, ctx.spec = inputs
-    ctx.weights, ctx.id_count = [(own.dtype, own.requires_grad) for own in weights], len(ids)
-    ctx.save_for_backward(output[2], *ids, *offsets)
+    tensors, ctx.forms, ctx.spec = inputs
+    ctx.wanted = [own.dtype if own.requires_grad else None for own in tensors]
+    ctx.save_for_backward(output[2], *(own for own in tensors if not own.is_floating_point()))
 
 
 def _backward(ctx: Any, grad: Tensor, _indices: Tensor, _offsets: Tensor) -> tuple[Any, ...]:
     """Takes each weight's gradient from where the weight was packed."""
-    packed_offsets, *saved = ctx.saved_tensors
-    ids, offsets, forms, keys = saved[: ctx.id_count], saved[ctx.id_count :], ctx.forms, ctx.keys
-    layout = Layout.of(ctx.spec)
+    packed_offsets, *integers = ctx.saved_tensors
+    layout, unweighted = Layout.of(ctx.spec), ctx.forms.replace(meta.WEIGHTED, meta.JAGGED)
     if layout.has_means:
-        grad = grad * pack([], ids, offsets, forms.replace(meta.WEIGHTED, meta.JAGGED), keys, layout.unchecked)[0]
-    batch = (packed_offsets.shape[0] - 1) // len(forms)
-    results: list[Any] = [None] * len(ctx.weights)
-    for feature, form in enumerate(forms):
-        earlier = "" if keys else forms[:feature]
-        number = earlier.count(meta.WEIGHTED)
-        if form != meta.WEIGHTED or not ctx.weights[number][1]:
+        grad = grad * pack(integers, unweighted, layout.unchecked)[0]
+    (letters, keys, _), batch = meta.parse(ctx.forms), (packed_offsets.shape[0] - 1) // len(layout.uses)
+    found = meta.by_input(integers, meta.parse(unweighted)[0])
+    numbers = [own[2] for own in meta.by_input([*range(len(ctx.wanted))], letters)]
+    results: list[Any] = [None] * len(ctx.wanted)
+    for feature in range(len(layout.uses)):
+        (ids, offsets, _), number = found[0 if keys else feature], numbers[0 if keys else feature]
+        if number is None or ctx.wanted[number] is None:
             continue
-        own, first = offsets[number + earlier.count(meta.JAGGED)], keys[feature] * batch if keys else 0
-        begin, end = own.select(0, first), own.select(0, first + batch)
-        positions = torch.arange(ids[len(earlier)].shape[0], device=grad.device)
+        first = keys[feature] * batch if keys else 0
+        begin, end = offsets.select(0, first), offsets.select(0, first + batch)
+        positions = torch.arange(ids.shape[0], device=grad.device)
         places = (positions - begin + packed_offsets.select(0, feature * batch)).clamp(0, grad.shape[0] - 1)
-        taken = grad.index_select(0, places).to(ctx.weights[number][0])
-        results[number] = taken.where(
-            (positions >= begin) & (positions < end), 0 if results[number] is None else results[number]
-        )
-    return results, [None] * len(ids), [None] * len(offsets), None, None if keys else [], None
+        taken, earlier = grad.index_select(0, places).to(ctx.wanted[number]), results[number]
+        results[number] = taken.where((positions >= begin) & (positions < end), 0 if earlier is None else earlier)
+    return results, None, None
+
+
+def _refuse_vmap(*_: Any) -> NoReturn:
+    raise NotImplementedError("torch.vmap cannot batch a lookup by name; call it in a loop, or on one larger batch")
 
 
 pack.register_autograd(_backward, setup_context=_setup)
+pack.definition.register_vmap(_refuse_vmap)

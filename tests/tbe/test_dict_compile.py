@@ -42,16 +42,13 @@ def test_lookup_and_matrix_compile(device, flat):
         torch.testing.assert_close(got.to_dense(), wanted.to_dense())
 
 
-@pytest.mark.parametrize("keys", [[], [0, 0, 2]])
-def test_opcheck_of_packing(device, keys):
+@pytest.mark.parametrize("forms", ["wd", "w:2:1,0"])
+def test_opcheck_of_packing(device, forms):
     module = by_name.build(device, bounds="ignore")
     values, offsets, weights = by_name.draw_feature(module, "tags", "weighted", 6)
     spec, weights = module._spec + "|a:2:mean:1,b:2:sum:-1", weights.detach().nan_to_num().requires_grad_()
-    if keys:
-        arguments = [weights], [values], [offsets], "ww", [1, 0, 2], spec
-    else:
-        arguments = [weights], [values, values[:6].clone()], [offsets], "wd", [], spec
-    torch.library.opcheck(pack.definition, arguments)
+    tensors = [values, offsets, weights, *([values[:6].clone()] if forms == "wd" else [])]
+    torch.library.opcheck(pack.definition, (tensors, forms, spec))
 
 
 def test_an_exported_program_is_saved_and_serves_other_sizes(tmp_path):
@@ -76,6 +73,26 @@ def test_outputs_changed_in_place():
     wanted = loss()
     with torch.inference_mode():
         assert loss() == wanted
+
+
+def test_vmap_is_refused():
+    module = by_name.build()
+    with pytest.raises(NotImplementedError, match="one larger batch"):
+        torch.vmap(lambda ids: module({"user": ids}))(torch.ones(2, 3, dtype=torch.int64))
+
+
+def test_sizes_that_depend_on_data():
+    module = by_name.build()
+
+    def loss(ids, offsets):
+        outputs = module(dict.fromkeys(module.features, Jagged(ids[ids > 0], offsets)))
+        return sum([output.sin().sum() for output in outputs.values()])
+
+    batch, runs = (
+        (torch.tensor([1, 0, 2, 3]), torch.tensor([0, 1, 3])),
+        (loss, torch.compile(loss, fullgraph=True, backend="aot_eager")),
+    )
+    torch.testing.assert_close(*(torch.autograd.grad(run(*batch), module.weight)[0].to_dense() for run in runs))
 
 
 class Model(torch.nn.Module):

@@ -270,22 +270,22 @@ class QuantizedEmbeddingDict(QuantizedTableBatchedEmbedding):
         row_alignment: int = 4,
     ) -> None:
         super().__init__(tables, formats, None, "sum", bounds, output_dtype, device, row_alignment=row_alignment)
-        self._features = by_name.spell(self._layout.plain.tables, features)
+        self._features, self._spelled = by_name.checked(self._layout.plain.tables, features)
 
     def forward(self, batch: Any) -> dict[str, Tensor]:  # type: ignore[override]
         """Looks up features, with the argument and the result of `EmbeddingDict.forward`."""
         return symbolic.call(self, "_look_up_features", batch)
 
     def _look_up_features(self, batch: Any) -> dict[str, Tensor]:
-        return by_name.look_up(self._look_up_batch, self._plain_spec, self._features, batch, self.weight.device)
+        return by_name.look_up(self._look_up_batch, self._plain_spec, self._spelled, batch, self.weight.device)
 
     @property
     def features(self) -> dict[str, by_name.Feature]:
         """The features by name, in a new dict."""
-        return by_name.described(self._layout.plain, self._features)
+        return dict(self._features)
 
     def _describe_features(self) -> str:
-        return f"features={len(self.features)}"
+        return f"features={len(self._features)}"
 
 
 def _allocate(size: int, device: torch.device | str | int | None) -> Tensor:

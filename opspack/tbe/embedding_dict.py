@@ -13,7 +13,7 @@ from opspack.tbe.base import TableModule
 from opspack.tbe.conversion import describe_modules
 from opspack.tbe.features import Feature
 from opspack.tbe.host import row_cache
-from opspack.tbe.layout import Layout, Table, listed, make_dict_spec, parse_uses
+from opspack.tbe.layout import Table, listed, make_dict_spec, parse_uses
 
 
 class EmbeddingDict(TableModule):
@@ -42,7 +42,7 @@ class EmbeddingDict(TableModule):
         super().__init__()
         tables = listed(tables)
         spec = make_dict_spec(tables, kernel=kernel, bounds=bounds)
-        self._features = by_name.spell(Layout.of(spec).tables, features)
+        self._features, self._spelled = by_name.checked(tables, features)
         self._build(spec, tables, dtype, output_dtype, device, location, cache_rows)
 
     @classmethod
@@ -70,23 +70,23 @@ class EmbeddingDict(TableModule):
         return symbolic.call(self, "_look_up_batch", batch)
 
     def _look_up_batch(self, batch: Any) -> dict[str, Tensor]:
-        return by_name.look_up(self._lookup, self._spec, self._features, batch, self.weight.device)
+        return by_name.look_up(self._lookup, self._spec, self._spelled, batch, self.weight.device)
 
     @private.disable_dynamo
     @torch.no_grad()
     def prefetch(self, batch: Any) -> None:
         """Brings the rows of a later batch into the cache, if there is one, as `TableBatchedEmbedding.prefetch`."""
         if rows := row_cache.find(self.weight):
-            for layout, lookups in by_name.packed_ids(self._spec, self._features, batch, self.weight.device):
+            for layout, lookups in by_name.packed_ids(self._spec, self._spelled, batch, self.weight.device):
                 rows.prefetch(layout, lookups)
 
     @property
     def features(self) -> dict[str, Feature]:
         """The features by name, in a new dict."""
-        return by_name.described(self._layout, self._features)
+        return dict(self._features)
 
     def _padding_rows(self) -> list[tuple[int, int]]:
-        return [(use.table, use.padding) for use in parse_uses(self._features) if use.padding >= 0]
+        return [(use.table, use.padding) for use in parse_uses(self._spelled) if use.padding >= 0]
 
     def _describe_features(self) -> str:
-        return f"features={len(self.features)}"
+        return f"features={len(self._features)}"

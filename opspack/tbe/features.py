@@ -52,19 +52,19 @@ class Feature:
             object.__setattr__(self, "padding_idx", operator.index(self.padding_idx))
 
 
-def spell(tables: Sequence[Table], features: Mapping[str, Feature | str]) -> str:
-    """Checks a module's features, and spells them as one string."""
+def checked(tables: Sequence[Table], features: Mapping[str, Feature | str]) -> tuple[dict[str, Feature], str]:
+    """Checks a module's features. Gives each as a `Feature`, and all as one string."""
     if not isinstance(features, Mapping):
         raise TypeError(f"features must map names to Features or tables' names, got {reprlib.repr(features)}")
     if not features:
         raise ValueError("features is empty; give at least one, such as {'user': 'user'}")
     if len(features) > MAX_FEATURES:
         raise ValueError(f"there are {len(features):,} features, over {MAX_FEATURES:,}; use several modules")
-    numbers, uses = {table.name: number for number, table in enumerate(tables)}, []
+    numbers, found, uses = {table.name: number for number, table in enumerate(tables)}, {}, []
     for name, given in features.items():
         if not isinstance(name, str) or not isinstance(given, Feature | str):
             raise TypeError(f"features must map names to Features or tables' names, got {name!r}: {given!r}")
-        feature = Feature(given) if isinstance(given, str) else given
+        feature = found[name] = Feature(given) if isinstance(given, str) else given
         if feature.table not in numbers:
             known = reprlib.repr(list(numbers))
             raise ValueError(f"feature {name!r} names the table {feature.table!r}, but the tables are {known}")
@@ -72,15 +72,7 @@ def spell(tables: Sequence[Table], features: Mapping[str, Feature | str]) -> str
         if padding is not None and not -rows <= padding < rows:
             raise ValueError(f"feature {name!r} has padding_idx={padding}; use one of the {rows} rows of its table")
         uses.append(Use(name, numbers[feature.table], feature.pooling, -1 if padding is None else padding % rows))
-    return spell_uses(uses)
-
-
-def described(layout: Layout, spelled: str) -> dict[str, Feature]:
-    """The inverse of `spell`."""
-    return {
-        name: Feature(layout.tables[table].name, pooling, None if padding < 0 else padding)
-        for name, table, pooling, padding in parse_uses(spelled)
-    }
+    return found, spell_uses(uses)
 
 
 def _group(layout: Layout, uses: list[Use]) -> _Group:

@@ -154,7 +154,7 @@ def test_kernel_choice(monkeypatch, kernel, variable, expected):
     )
     monkeypatch.setenv("OPSPACK_TBE_V2", variable)
     plain.build([(5, 8)], kernel=kernel)(*plain.draw([5], 2, 2))
-    assert launched == [f"tbe_forward_{expected}"]
+    assert set(launched) == {f"tbe_forward_{expected}"}  # Recording a plan runs the launcher again.
 
 
 def test_bad_kernel_variable(monkeypatch):

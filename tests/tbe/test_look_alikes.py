@@ -36,9 +36,9 @@ VIEWS = {
         ("tables.t0.weight = tables.t1.weight", "feature_table_map"),
         ("tables.t0.weight.data = ones", r"table\('t0'\).copy_"),
         ("tables.t0 = torch.nn.Embedding(5, 4)", r"table\('t0'\).copy_"),
-        ("tables.t0.weight.requires_grad_(False)", "a module of their own"),
-        ("tables.t0.weight.requires_grad = False", "a module of their own"),
-        ("tables.t0.requires_grad = False", "a module of their own"),
+        ("tables.t0.weight.requires_grad_(False)", "trainable=False"),
+        ("tables.t0.weight.requires_grad = False", "trainable=False"),
+        ("tables.t0.requires_grad = False", "trainable=False"),
     ],
 )
 def test_refused(statement, cure, quantized):

@@ -37,7 +37,7 @@ def _adopt(ddp: nn.Module, attribute: str, model: nn.Module | None) -> None:
     if not any(parameter.requires_grad for parameter in private.ddp_ignore(ddp, weights)):
         raise ValueError(
             "the model has nothing to train but its tables, which opspack.replicate keeps equal by itself; "
-            "use it without DistributedDataParallel"
+            "use it without DistributedDataParallel, or give it a dense parameter, such as a bias"
         )
     hooks = _Hooks(list(weights))
     ddp.register_forward_pre_hook(hooks.before_forward)

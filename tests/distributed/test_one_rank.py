@@ -5,10 +5,13 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import opspack
+from opspack.distributed.ranks import Ranks, shape_of
 from tests.distributed.models import Model, adagrad, batch, syncing, values
 
 
@@ -61,9 +64,22 @@ def test_a_dense_gradient(device):
     assert torch.equal(module.weight.grad, 2 * module.weight)
 
 
+DTYPES = st.sampled_from([torch.int32, torch.float32, torch.float16, torch.bfloat16])
+
+
+@given(st.lists(st.tuples(DTYPES, st.lists(st.integers(0, 9), max_size=2)), max_size=6))
+def test_any_tensors_travel_in_one_buffer(device, drawn):
+    tensors = [torch.randint(99, shape, device=device).to(dtype).t() for dtype, shape in [*drawn, (torch.int32, [1])]]
+    (gathered,) = Ranks(None).gather(tensors, [list(map(shape_of, tensors))], tensors[0].device)
+    torch.testing.assert_close(gathered, tensors, rtol=0, atol=0)
+    assert all(tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 for tensor in gathered)
+
+
+on_nccl = pytest.mark.parametrize("device", [pytest.param("nccl", marks=pytest.mark.gpu)], indirect=True)
+
+
+@on_nccl
 def test_reduce_overhead(device):
-    if device == "cpu":
-        pytest.skip("CUDA graphs need a GPU")
     alone = copy.deepcopy(model := Model(device=device))
     compiled = torch.compile(opspack.replicate(model), mode="reduce-overhead", fullgraph=True)
     indices, offsets = batch(device=device)
@@ -76,9 +92,8 @@ def test_reduce_overhead(device):
     torch.testing.assert_close(values(model), values(alone), rtol=1e-4, atol=1e-4)
 
 
+@on_nccl
 def test_a_capture_is_refused(device):
-    if device == "cpu":
-        pytest.skip("CUDA graphs need a GPU")
     module, own = opspack.replicate(Model(device=device).embs[0]), batch(device=device)
     optimizer, start = adagrad(module.parameters()), module.weight.detach().clone()
     for captured in lambda: module(*own).sum().backward(), optimizer.step:

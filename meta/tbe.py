@@ -122,6 +122,12 @@ def weights_grad(output_grad: Tensor, weight: Tensor, indices: Tensor, offsets: 
     return result
 
 
+def dot(weight: Tensor, indices: Tensor, offsets: Tensor, queries: Tensor, token: Tensor | None, spec: str) -> Tensor:
+    if not Layout.of(spec).uses:
+        raise ValueError("spec names no table to multiply by; call a module's dot instead")
+    return weights_grad(queries, weight, indices, offsets, spec)
+
+
 def _empty_sorted(like: Tensor, count: int, scaled: bool, tables: int) -> tuple[Tensor, Tensor, Tensor]:
     entries = like.new_empty((count, 2), dtype=torch.int32)
     return entries, like.new_empty(count if scaled else 0, dtype=torch.float32), entries.new_empty((tables, 2))

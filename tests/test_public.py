@@ -37,6 +37,7 @@ def test_functions_and_classes():
         """\
 EmbeddingDict(tables, features, *, kernel='auto', bounds='raise', dtype=torch.float32, output_dtype=None, device=None, location='device', cache_rows=None)
 EmbeddingDict.cache_stats()
+EmbeddingDict.dot(name, queries, ids)
 EmbeddingDict.features
 EmbeddingDict.flush()
 EmbeddingDict.forward(batch)
@@ -72,6 +73,7 @@ Jagged.values
 Jagged.weights
 QuantizedTableBatchedEmbedding(tables, formats, feature_table_map=None, pooling='sum', bounds='raise', output_dtype=torch.float32, device=None, *, row_alignment=4)
 QuantizedTableBatchedEmbedding.dequantize(name, dtype=torch.float32)
+QuantizedTableBatchedEmbedding.dot(name, queries, ids)
 QuantizedTableBatchedEmbedding.formats
 QuantizedTableBatchedEmbedding.forward(indices, offsets, per_sample_weights=None)
 QuantizedTableBatchedEmbedding.from_float(module, formats, **options)
@@ -99,6 +101,7 @@ Table.lr_scale
 Table.trainable
 TableBatchedEmbedding(tables, feature_table_map=None, pooling='sum', kernel='auto', bounds='raise', dtype=torch.float32, output_dtype=None, device=None, *, location='device', cache_rows=None)
 TableBatchedEmbedding.cache_stats()
+TableBatchedEmbedding.dot(name, queries, ids)
 TableBatchedEmbedding.flush()
 TableBatchedEmbedding.forward(indices, offsets, per_sample_weights=None, batch_size_per_feature_per_rank=None)
 TableBatchedEmbedding.from_embedding_bags(bags, **options)
@@ -231,6 +234,7 @@ opspack::sparse_regroup(Tensor[] inputs, str plan, bool transposed) -> Tensor[]
 opspack::sparse_sum_integers(Tensor values, Tensor csr_seg, SymInt batch_size) -> Tensor
 opspack::sparse_unique_indices(Tensor table_offsets, Tensor offsets, Tensor indices) -> (Tensor, Tensor, Tensor, Tensor)
 opspack::sync_buffer_(Tensor(a0!) dst, Tensor src, Tensor? rows, bool non_blocking) -> ()
+opspack::tbe_dot(Tensor weight, Tensor indices, Tensor offsets, Tensor queries, Tensor? token, str spec) -> Tensor
 opspack::tbe_lookup(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, Tensor? token, str spec, str output_dtype) -> Tensor
 opspack::tbe_merge(Tensor[] first, Tensor[] second, SymInt source_shift) -> (Tensor, Tensor, Tensor)
 opspack::tbe_norm(Tensor[] gradient, str spec, float order) -> Tensor

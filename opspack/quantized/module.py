@@ -12,9 +12,9 @@ from opspack.quantized.packed import check_label
 from opspack.runtime.pages import prefer_huge
 from opspack.runtime.state_dicts import LoadsWhole, apart, memory_problem, separate
 from opspack.tbe import checkpoint as plain_checkpoint
+from opspack.tbe import dot, symbolic, views
 from opspack.tbe import features as by_name
 from opspack.tbe import layout as plain_layout
-from opspack.tbe import symbolic, views
 from opspack.tbe.base import TableModule
 from opspack.tbe.embedding_dict import EmbeddingDict
 from opspack.tbe.layout import FLOATS, Layout, Table
@@ -107,6 +107,15 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
     def matrix(self, name: str) -> Tensor:
         """The values of a whole table, as a new `[rows, dim]` tensor."""
         return symbolic.call(self, "_look_up_rows", name)
+
+    def dot(self, name: str, queries: Tensor, ids: Tensor) -> Tensor:
+        """`[N, K]` products of `[N, dim]` queries with the rows `[N, K]` of a table, which it first decodes."""
+        return symbolic.call(self, "_dot", name, queries, ids)
+
+    def _dot(self, name: str, queries: Tensor, ids: Tensor) -> Tensor:
+        dot.check(self._plain_spec, name, self.weight.device, queries, ids)
+        rows = self._look_up_rows(name, ids)
+        return (rows.float() * queries[:, None]).sum(2).to(torch.promote_types(queries.dtype, rows.dtype))
 
     def _look_up_rows(self, name: str, *ids: Tensor) -> Tensor:
         return by_name.look_up_rows(self._look_up_batch, self._plain_spec, name, self.weight.device, *ids)

@@ -13,35 +13,54 @@ from opspack.tbe.ops import lookup, table_grad, weights_grad
 from opspack.tbe.token import Token, row_gradient
 
 
-def _setup_lookup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    weight, indices, offsets, per_sample_weights, ctx.token, ctx.spec, _ = inputs
+def note_tables(
+    ctx: Any, weight: Tensor, token: Tensor | None, spec: str, partner: Tensor | None, output: Tensor
+) -> Tensor | None:
+    """Sets up an op that multiplies rows by `partner`, its fourth argument. Returns what to save of the tables."""
+    ctx.token, ctx.spec = token, spec
     ctx.dtype = ctx.grad_dtype = weight.dtype
-    if ctx.token is not None and type(output) is Tensor:
+    if token is not None and type(output) is Tensor:
         ctx.grad_dtype = (weight.grad_dtype if weight.is_leaf else None) or ctx.dtype  # Or autograd would cast it.
-        ownership.watch(ctx)
     # The tables are saved only if backward reads them, so that they may otherwise be updated before it runs.
-    reads_tables = per_sample_weights is not None and per_sample_weights.requires_grad
+    reads_tables = partner is not None and partner.requires_grad
     # A saved-tensor hook may copy what is saved, and a copy of cached tables lacks their newest rows.
     ctx.cached = (weight, private.version(weight)) if reads_tables and row_cache.find(weight) else None
-    ctx.save_for_backward(indices, offsets, per_sample_weights, weight if reads_tables and not ctx.cached else None)
+    return weight if reads_tables and not ctx.cached else None
+
+
+def noted_tables(ctx: Any, saved: Tensor | None) -> Tensor | None:
+    if not ctx.cached:
+        return saved
+    weight: Tensor = ctx.cached[0]
+    if private.version(weight) != ctx.cached[1]:
+        raise RuntimeError("the tables changed between a lookup and its backward(); call step() after backward()")
+    return weight
+
+
+def tables_gradient(
+    ctx: Any, of_bags: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None, grad: Tensor
+) -> Tensor:
+    """That of a lookup whose output has the gradient `of_bags`. `grad` is what the op's backward was given."""
+    # Only a dense gradient can be differentiated again.
+    nested = torch.is_grad_enabled() and (grad.requires_grad or ctx.needs_input_grad[3])
+    token, batch = None if nested else ctx.token, (indices, offsets, weights)
+    if type(token) is Tensor and type(grad) is Tensor:
+        return row_gradient(of_bags, *batch, ctx.spec, ctx.dtype, ctx.grad_dtype)
+    return table_grad(of_bags, *batch, Token(token) if type(token) is Tensor else token, ctx.spec, ctx.dtype)
+
+
+def _setup_lookup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    weight, indices, offsets, weights, token, spec, _ = inputs
+    if token is not None and type(output) is Tensor:
+        ownership.watch(ctx)
+    ctx.save_for_backward(indices, offsets, weights, note_tables(ctx, weight, token, spec, weights, output))
 
 
 def _lookup_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     indices, offsets, per_sample_weights, weight = ctx.saved_tensors
-    if ctx.cached:
-        weight, saved_version = ctx.cached
-        if private.version(weight) != saved_version:
-            raise RuntimeError("the tables changed between a lookup and its backward(); call step() after backward()")
-    of_tables: Tensor | None = None
-    of_weights = None
+    weight, of_tables, of_weights = noted_tables(ctx, weight), None, None
     if ctx.needs_input_grad[0]:
-        # Only a dense gradient can be differentiated again.
-        nested = torch.is_grad_enabled() and (grad.requires_grad or ctx.needs_input_grad[3])
-        token, batch = None if nested else ctx.token, (indices, offsets, per_sample_weights)
-        if type(token) is Tensor and type(grad) is Tensor:
-            of_tables = row_gradient(grad, *batch, ctx.spec, ctx.dtype, ctx.grad_dtype)
-        else:
-            of_tables = table_grad(grad, *batch, Token(token) if type(token) is Tensor else token, ctx.spec, ctx.dtype)
+        of_tables = tables_gradient(ctx, grad, indices, offsets, per_sample_weights, grad)
     if weight is not None:
         of_weights = weights_grad(grad, weight, indices, offsets, ctx.spec).to(per_sample_weights.dtype)
     return of_tables, None, None, of_weights, None, None, None

@@ -12,7 +12,7 @@ from opspack.runtime import private
 from opspack.runtime.eager import unobserved
 from opspack.runtime.pages import prefer_huge
 from opspack.runtime.state_dicts import LoadsWhole, apart, separate
-from opspack.tbe import checkpoint, features, shards, symbolic, table_options, views
+from opspack.tbe import checkpoint, dot, features, shards, symbolic, table_options, views
 from opspack.tbe.autograd import lookup
 from opspack.tbe.host import placement, row_cache
 from opspack.tbe.initializers import Initializers, fill
@@ -73,6 +73,18 @@ class TableModule(LoadsWhole):
         """A differentiable `[rows, dim]` copy of a table, as for a tied head. Only this table's gradient is dense."""
         return symbolic.call(self, "_look_up_rows", name)
 
+    def dot(self, name: str, queries: Tensor, ids: Tensor) -> Tensor:
+        """`[N, K]` products of `[N, dim]` queries with the rows `[N, K]` of a table, as for a sampled softmax.
+
+        Neither it nor its backward makes a tensor of `[N, K, dim]`. The id -1 gives 0.
+        """
+        return symbolic.call(self, "_dot", name, queries, ids)
+
+    def _dot(self, name: str, queries: Tensor, ids: Tensor) -> Tensor:
+        dot.check(self._spec, name, self.weight.device, queries, ids)
+        scores = self._lookup(*dot.bags(self._spec, name, ids), queries).view(ids.shape)
+        return scores.to(torch.promote_types(queries.dtype, self.output_dtype or self.weight.dtype))
+
     def _look_up_rows(self, name: str, *ids: Tensor) -> Tensor:
         return features.look_up_rows(self._lookup, self._spec, name, self.weight.device, *ids)
 
@@ -83,8 +95,9 @@ class TableModule(LoadsWhole):
         per_sample_weights: Tensor | None,
         call: str = "",
         trainable: bool = True,
+        queries: Tensor | None = None,
     ) -> Tensor:
-        """As `features.Run`."""
+        """As `features.Run`. With `queries`, it gives each row's product with its bag's query instead."""
         weight = self.weight if trainable else self.weight.detach()
         trains = not _is_exporting() and torch.is_grad_enabled() and weight.requires_grad
         if trains and not torch.compiler.is_compiling() and IN_BACKWARD_HOOKS.data and weight in IN_BACKWARD_HOOKS:
@@ -94,6 +107,8 @@ class TableModule(LoadsWhole):
         token = None
         if trains and not torch.jit.is_tracing():  # A trace has dense gradients.
             token = self._token.empty if unobserved() else self._token
+        if queries is not None:
+            return dot.dot(weight, indices, offsets, queries, token, self._spec + call)
         name = FLOAT_NAMES.get(dtype := self.output_dtype or weight.dtype) or str(dtype)
         return lookup(weight, indices, offsets, per_sample_weights, token, self._spec + call, name)
 

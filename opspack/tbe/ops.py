@@ -109,11 +109,11 @@ def table_grad(
 def weights_grad(output_grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, spec: str) -> Tensor:
     """The gradient of the per-sample weights, in fp32."""
     with row_cache.using(weight) as rows:
-        return _differentiate_weights(output_grad, weight, indices, offsets, spec, rows)
+        return differentiate_weights(output_grad, weight, indices, offsets, spec, rows)
 
 
 @planned
-def _differentiate_weights(
+def differentiate_weights(
     output_grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, spec: str, rows: row_cache.RowCache | None
 ) -> Tensor:
     result = meta.weights_grad(output_grad, weight, indices, offsets, spec).zero_()
@@ -198,9 +198,9 @@ def for_owner(layout: Layout, output_grad: Tensor, lookups: Sequence[Tensor]) ->
     if layout.unit:
         pieces = output_grad.contiguous().unflatten(1, (width // layout.unit, layout.unit))
         return [pieces.flatten(0, 1), *lookups]
-    if layout.pooled or not owner.pooled:
+    if layout is owner or not owner.pooled:
         return [output_grad, *lookups]
-    # Unpooled rows of one table take the columns of a run of features as wide, several to a row of the output.
+    # Rows or bags of one table take the columns of a run of features as wide, several to a row of the output.
     features, dims = len(owner.feature_dims), owner.feature_dims
     first = end = owner.feature_tables.index(layout.feature_tables[0])
     while first > 0 and dims[first - 1] == width:

@@ -64,6 +64,8 @@ class Token(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is torch.ops.opspack.tbe_lookup.default:
             return op(*args[:4], None, *args[5:])
+        if op is torch.ops.opspack.tbe_dot.default:
+            return op(*args[:4], args[4].empty, *args[5:])
         if op is torch.ops.opspack.tbe_table_grad.default:
             output_grad, indices, offsets, per_sample_weights, _, spec, dtype = args
             return row_gradient(output_grad, indices, offsets, per_sample_weights, spec, dtype, dtype)

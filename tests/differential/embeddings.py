@@ -109,6 +109,23 @@ def _lookup(variable_batch, draw):
     return Call(run, coarsest if model.pooling == "mean" else None)
 
 
+def _dot(draw):
+    model = Model.of(draw)
+    build, table = builder(draw, model)[0], draw.choice(model.tables)
+    count = draw.size(model.most_samples(draw))
+    ids = draw.ids(table.rows, count * (each := draw.size(min(300, 4 * draw.budget // (table.dim * count + 1)))))
+    draw.spoil(ids, edges=[table.rows])
+    arguments = quarters(count, table.dim, dtype=draw.option("query dtype", FLOATS)), ids.view(count, each)
+
+    def run(side):
+        module, (queries, own_ids) = build(side.device), side.put(arguments, grad=True)
+        scores = module.dot(table.name, queries, own_ids)
+        scores.backward(side.grad_for(scores))
+        return scores, queries.grad, module.weight.grad.to_dense()
+
+    return Call(run)
+
+
 def _gradient(draw):
     """Accumulates, scales and measures."""
     model = Model.of(draw)
@@ -213,6 +230,7 @@ CASES = {
     "EmbeddingDict-Feature-Jagged": _by_name,
     "TableBatchedEmbedding": partial(_lookup, False),
     "TableBatchedEmbedding-variable_batch": partial(_lookup, True),
+    "TableBatchedEmbedding-dot": _dot,
     "TableBatchedEmbedding-host": partial(_training, None),
     "RowGradient": _gradient,
     **{name: partial(_training, name) for name in OPTIMIZERS},

@@ -24,7 +24,7 @@ TILINGS = {
     ("short", 128): (Tiling(32, 32, 2, 1, True), Tiling(32, 32, 4, 1, True)),
     ("short", 256): (Tiling(32, 32, 4, 1, True), Tiling(32, 32, 4, 1, True)),
     ("plain", 64): (Tiling(32, 32, 4, 2), Tiling(32, 32, 4, 1)),
-    ("plain", 128): (Tiling(32, 32, 4, 1), Tiling(32, 16, 4, 1)),
+    ("plain", 128): (Tiling(32, 32, 4, 1), Tiling(16, 16, 4, 1)),
     ("plain", 256): (Tiling(16, 16, 4, 1), Tiling(16, 16, 8, 1)),
 }
 _SHORT, _LONG = 64, 256

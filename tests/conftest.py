@@ -5,12 +5,14 @@ from hypothesis import HealthCheck, settings
 import opspack
 from opspack.runtime import dispatch
 from opspack.runtime.plans import runner
+from opspack.tbe import ownership
 from tests import emulator
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=20, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+ownership.WATCHED_BYTES = (0, 0)  # Or the small gradients of tests would all be copied, and sharing would go untested.
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 

@@ -52,7 +52,7 @@ def tables_gradient(
 def _setup_lookup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     weight, indices, offsets, weights, token, spec, _ = inputs
     if token is not None and type(output) is Tensor:
-        ownership.watch(ctx)
+        ownership.watch(ctx, output)
     ctx.save_for_backward(indices, offsets, weights, note_tables(ctx, weight, token, spec, weights, output))
 
 

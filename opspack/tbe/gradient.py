@@ -3,7 +3,6 @@
 Whatever a program does with it, it gets what a dense gradient would give, or an error that says what to do.
 """
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -24,6 +23,7 @@ from opspack.tbe.rules import NORM_RULES
 
 aten = torch.ops.aten
 
+_DETACH = aten.detach.default
 _HANDLERS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -121,6 +121,8 @@ class RowGradient(Tensor):
     @classmethod
     @outside_dynamo
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is _DETACH:  # Autograd does this in every backward.
+            return _alias(*args)
         kwargs = kwargs or {}
         with faults.postponed():
             result = _HANDLERS[op](*args, **kwargs) if op in _HANDLERS else NotImplemented
@@ -270,10 +272,11 @@ def _add(self: Any, other: Any, alpha: Any = 1) -> Any:
     return dense
 
 
-@_handles(aten.detach.default, aten.alias.default)
+@_handles(aten.alias.default)
 def _alias(self: RowGradient) -> RowGradient:
-    # A view is an inference tensor only if its base is.
-    with torch.inference_mode(self.is_inference()) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+    if not torch.is_inference_mode_enabled():
+        return type(self)(self._contents, self.dtype)
+    with torch.inference_mode(self.is_inference()):  # A view is an inference tensor only if its base is.
         return type(self)(self._contents, self.dtype)
 
 

@@ -16,6 +16,8 @@ from opspack.runtime.private import outside_dynamo
 from opspack.runtime.tracing import refuse_batched_grads
 
 _PRIVATE = "_opspack_private"
+WATCHED_BYTES = (64 << 10, 8 << 20)
+"""On the CPU, and on a GPU. Copying a smaller gradient takes less time than the Python that could save the copy."""
 
 
 @functools.cache
@@ -51,9 +53,11 @@ def _make_private(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor, ...] | 
     return (alias,)
 
 
-def watch(node: Any) -> None:
+def watch(node: Any, output: Tensor) -> None:
     """Has autograd drop its own reference to the node's output gradient, so that the storage's count tells the rest."""
-    node.prehooks = node.register_prehook(_make_private)
+    on_gpu = output.is_cuda
+    if output.nbytes >= WATCHED_BYTES[on_gpu] or (on_gpu and torch.cuda.is_current_stream_capturing()):
+        node.prehooks = node.register_prehook(_make_private)
 
 
 def owned(gradient: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,8 @@ def test_a_checkpoint_resumes_on_another_world_size_and_plan(two_ranks, folder):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", GPU_CASES)
 def test_one_gpu_equals_the_unsharded_model(one_gpu, case):
+    if case == "variable-data_parallel" and metadata.version("torchrec").startswith("1.6."):
+        pytest.skip("TorchRec 1.6 keeps only the last dense module's output of a variable batch")
     one_gpu(case)
 
 

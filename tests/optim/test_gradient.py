@@ -63,6 +63,17 @@ def test_an_output_gradient_that_a_hook_of_the_node_keeps(device, register):
     assert module.weight.grad.tolist()[:2] == [0, 3]
 
 
+@pytest.mark.parametrize(("batch", "copied"), [(1, True), (2, False)])
+def test_only_a_small_output_gradient_is_copied_though_nothing_shares_it(device, monkeypatch, batch, copied):
+    monkeypatch.setattr(ownership, "WATCHED_BYTES", (8, 8))
+    module, addresses = plain.build([(2, 1)], device), []
+    output = module(torch.ones(batch, device=device).long(), torch.arange(batch + 1, device=device))
+    output.register_hook(lambda grad: addresses.append(grad.data_ptr()))
+    (output * 3).sum().backward()
+    assert (module.weight.grad._contents.read().parts[0].output_grad.data_ptr() not in addresses) == copied
+    assert module.weight.grad.tolist()[:2] == [0, 3 * batch]
+
+
 def test_batched_output_gradients_are_refused():
     module = plain.build([(2, 1)])
     output = module(torch.tensor([1]), torch.tensor([0, 1]))

@@ -16,7 +16,8 @@ CPU_KERNEL(tbe_pack, PackArgs) {
   const i64 cuts = end - start + a.count * a.batch < 32768 ? 1 : threads;
   parallel_for(cuts, a.count * cuts, [&](i64 task) {
     const Packer p = packers[task / cuts];
-    const auto share = [&](i64 size) { return Range{u32(size * (task % cuts) / cuts), u32(size * (task % cuts + 1) / cuts)}; };
+    const i64 cut = task % cuts;
+    const auto share = [&](i64 size) { return Range{u32(size * cut / cuts), u32(size * (cut + 1) / cuts)}; };
     const Range bags = share(a.batch), ids = share(p.packed.size());
     for (u32 bag = bags.begin; bag < bags.end && (POOLED || p.input.offsets != nullptr); ++bag) {
       const Range range = p.write_bag(a, bag, true);

@@ -1,4 +1,5 @@
 import ctypes
+import time
 from dataclasses import asdict
 from pathlib import Path
 
@@ -61,6 +62,22 @@ def take_turns(device):
     def run(group, case, calls):
         for contender, wall_us in timing.take_turns(calls, device).items():
             RESULTS.append(timing.Result(group, case, contender, device, wall_us, 0))
+
+    return run
+
+
+@pytest.fixture
+def time_briefly(device):
+    """`time_briefly(group, case, contender, call)` makes three rounds only, for calls that change what they time."""
+
+    def run(group, case, contender, call):
+        timing.run_round(call, device)
+        start = time.perf_counter()
+        timing.run_round(call, device)
+        result = timing.Result(group, case, contender, device, (time.perf_counter() - start) / timing.CALLS * 1e6, 0)
+        if device == "cuda":
+            timing.profile_gpu(call, result)
+        RESULTS.append(result)
 
     return run
 

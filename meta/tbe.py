@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from opspack.tbe.layout import FLOAT_NAMES, FLOATS, MAX_LOOKUPS, Layout
+from opspack.tbe.layout import FLOAT_NAMES, FLOATS, MAX_LOOKUPS, RAW_COLUMNS, Layout
 from opspack.tbe.rules import NORM_RULES, RULES, SETTINGS
 
 _BY_NAME = {name: dtype for dtype, name in FLOAT_NAMES.items()}
@@ -69,7 +69,12 @@ def _check_batch(count: int, bags: int, features: int) -> None:
 def output_shape(
     layout: Layout, indices: Tensor, offsets: Tensor, weights: Tensor | None, device: torch.device
 ) -> tuple[int, int]:
-    count, bags = _length("indices", indices, device), _length("offsets", offsets, device) - 1
+    """With dynamic tables, `indices` may be located: they are then what `dynamic_find` gives for training."""
+    if layout.dynamic and indices.ndim == 2:
+        _expect("located indices", indices, _INT32, (3, None), device)
+    else:
+        _length("indices", indices, device)
+    count, bags = indices.shape[-1], _length("offsets", offsets, device) - 1
     features = len(layout.feature_tables)
     _check_batch(count, bags, features)
     if weights is not None:
@@ -117,7 +122,7 @@ def table_grad(
 def weights_grad(output_grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, spec: str) -> Tensor:
     layout, device = Layout.of(spec), weight.device
     check_weight(weight, layout)
-    result = weight.new_empty(indices.shape[:1], dtype=torch.float32)
+    result = weight.new_empty(indices.shape[-1:], dtype=torch.float32)
     _expect("output_grad", output_grad, FLOATS, output_shape(layout, indices, offsets, result, device), device)
     return result
 
@@ -128,8 +133,8 @@ def dot(weight: Tensor, indices: Tensor, offsets: Tensor, queries: Tensor, token
     return weights_grad(queries, weight, indices, offsets, spec)
 
 
-def _empty_sorted(like: Tensor, count: int, scaled: bool, tables: int) -> tuple[Tensor, Tensor, Tensor]:
-    entries = like.new_empty((count, 2), dtype=torch.int32)
+def _empty_sorted(like: Tensor, count: int, scaled: bool, tables: int, columns: int) -> tuple[Tensor, Tensor, Tensor]:
+    entries = like.new_empty((count, columns), dtype=torch.int32)
     return entries, like.new_empty(count if scaled else 0, dtype=torch.float32), entries.new_empty((tables, 2))
 
 
@@ -148,30 +153,36 @@ def is_scaled(layout: Layout, weighted: bool) -> bool:
 
 
 def empty_sorted_for(layout: Layout, indices: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    return _empty_sorted(indices, indices.numel(), is_scaled(layout, weights is not None), len(layout.tables))
+    scaled, columns = is_scaled(layout, weights is not None), RAW_COLUMNS if indices.ndim == 2 else 2
+    return _empty_sorted(indices, indices.shape[-1], scaled, len(layout.tables), columns)
 
 
-def _check_sorted(lookups: list[Tensor], tables: int | None, device: torch.device) -> None:
+def _check_sorted(lookups: list[Tensor], tables: int | None, device: torch.device, columns: int = 2) -> None:
     entries, scales, segments = lookups
-    _expect("entries", entries, _INT32, (None, 2), device)
+    _expect("entries", entries, _INT32, (None, columns), device)
     _expect("scales", scales, _FLOAT32, (0 if guard_or_false(scales.numel() == 0) else entries.shape[0],), device)
     _expect("segments", segments, _INT32, (tables, 2), device)
     _expect_contiguous(entries=entries, scales=scales, segments=segments)
 
 
+def _columns(entries: Tensor) -> int:
+    return RAW_COLUMNS if entries.ndim == 2 and guard_or_false(entries.shape[1] == RAW_COLUMNS) else 2
+
+
 def merge(first: list[Tensor], second: list[Tensor], source_shift: int) -> tuple[Tensor, Tensor, Tensor]:
-    _check_sorted(first, None, first[0].device)
-    _check_sorted(second, first[2].shape[0], first[0].device)
+    columns = _columns(first[0])
+    _check_sorted(first, None, first[0].device, columns)
+    _check_sorted(second, first[2].shape[0], first[0].device, columns)
     count = first[0].shape[0] + second[0].shape[0]
     _check_count("accumulated lookups", count)
-    return _empty_sorted(first[0], count, first[1].numel() + second[1].numel() > 0, first[2].shape[0])
+    return _empty_sorted(first[0], count, first[1].numel() + second[1].numel() > 0, first[2].shape[0], columns)
 
 
-def _check_gradient(gradient: list[Tensor], layout: Layout, device: torch.device) -> None:
+def _check_gradient(gradient: list[Tensor], layout: Layout, device: torch.device, columns: int = 2) -> None:
     output_grad, *lookups = gradient[:4]
     _expect("output_grad", output_grad, FLOATS, (None, layout.width), device)
     _check_count("accumulated bags", output_grad.shape[0] * (len(layout.feature_tables) if layout.pooled else 1))
-    _check_sorted(lookups, len(layout.tables), device)
+    _check_sorted(lookups, len(layout.tables), device, columns)
     if layout.unit:
         _expect_contiguous(output_grad=output_grad)
     for factor in gradient[4:]:
@@ -179,7 +190,7 @@ def _check_gradient(gradient: list[Tensor], layout: Layout, device: torch.device
 
 
 def norm(gradient: list[Tensor], spec: str, order: float) -> Tensor:
-    _check_gradient(gradient, Layout.of(spec), gradient[0].device)
+    _check_gradient(gradient, Layout.of(spec), gradient[0].device, _columns(gradient[1]))
     if order not in NORM_RULES:
         raise ValueError(f"order must be one of {list(NORM_RULES)}, got {order}")
     return gradient[0].new_empty((), dtype=torch.float32)

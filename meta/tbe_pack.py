@@ -92,8 +92,9 @@ def empty_batch(layout: Layout, found: list[Feature], batch: int, forms: str) ->
     count, features = sum(ids.numel() for ids, _, _ in found), len(layout.uses)
     _check_count("ids", count)
     _check_count("bags", features * batch)
-    indices = found[0][0].new_empty(count, dtype=torch.int32)
-    offsets = indices.new_empty((features * batch if layout.pooled else features) + 1)
+    raw = any(use.table in layout.dynamic for use in layout.uses)
+    indices = found[0][0].new_empty(count, dtype=torch.int64 if raw else torch.int32)
+    offsets = indices.new_empty((features * batch if layout.pooled else features) + 1, dtype=torch.int32)
     return indices.new_empty(count if is_weighted(layout, forms) else 0, dtype=torch.float32), indices, offsets
 
 

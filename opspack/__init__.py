@@ -64,7 +64,7 @@ from opspack.sparse import (
 from opspack.tbe.embedding_dict import EmbeddingDict
 from opspack.tbe.features import Feature
 from opspack.tbe.gradient import RowGradient
-from opspack.tbe.layout import Table
+from opspack.tbe.layout import DynamicTable, Table
 from opspack.tbe.module import TableBatchedEmbedding
 from opspack.transfer import (
     HostDeviceBufferPair,
@@ -79,6 +79,7 @@ __version__ = "0.1.0"
 _tag_with_sources()
 
 __all__ = [
+    "DynamicTable",
     "EmbeddingDict",
     "Feature",
     "FloatToFused8BitRowwiseQuantized",

@@ -35,13 +35,21 @@ def test_functions_and_classes():
     assert_expected_inline(
         "\n".join(public(opspack)),
         """\
+DynamicTable(name, rows, dim, *, init=None, lr_scale=1.0, trainable=True, eviction='lru', ttl=None, min_count=1, init_scale=0.01, seed=0)
+DynamicTable.eviction
+DynamicTable.init_scale
+DynamicTable.min_count
+DynamicTable.seed
+DynamicTable.ttl
 EmbeddingDict(tables, features, *, kernel='auto', bounds='raise', dtype=torch.float32, output_dtype=None, device=None, location='device', cache_rows=None)
 EmbeddingDict.cache_stats()
 EmbeddingDict.dot(name, queries, ids)
+EmbeddingDict.entries(name)
 EmbeddingDict.features
 EmbeddingDict.flush()
 EmbeddingDict.forward(batch)
 EmbeddingDict.from_modules(modules, **options)
+EmbeddingDict.id_stats(name)
 EmbeddingDict.lookup(name, ids)
 EmbeddingDict.matrix(name)
 EmbeddingDict.prefetch(batch)
@@ -102,9 +110,11 @@ Table.trainable
 TableBatchedEmbedding(tables, feature_table_map=None, pooling='sum', kernel='auto', bounds='raise', dtype=torch.float32, output_dtype=None, device=None, *, location='device', cache_rows=None)
 TableBatchedEmbedding.cache_stats()
 TableBatchedEmbedding.dot(name, queries, ids)
+TableBatchedEmbedding.entries(name)
 TableBatchedEmbedding.flush()
 TableBatchedEmbedding.forward(indices, offsets, per_sample_weights=None, batch_size_per_feature_per_rank=None)
 TableBatchedEmbedding.from_embedding_bags(bags, **options)
+TableBatchedEmbedding.id_stats(name)
 TableBatchedEmbedding.lookup(name, ids)
 TableBatchedEmbedding.matrix(name)
 TableBatchedEmbedding.prefetch(indices, offsets)
@@ -188,6 +198,9 @@ def test_op_schemas():
 opspack::cumsum(Tensor terms, str form) -> Tensor
 opspack::dense_update_(Tensor(a0!)[] weights, Tensor(a1!)[] states, Tensor[] grads, Tensor settings, Tensor? factor, Tensor? skip, str rule, float limit) -> ()
 opspack::dequantize_rows(Tensor input, SymInt bits, str header, bool header_last, SymInt? dim, str output_dtype) -> Tensor
+opspack::dynamic_admit_(Tensor(a0!) maps, Tensor entries, Tensor scales, Tensor segments, str spec) -> (Tensor, Tensor, Tensor, Tensor, Tensor)
+opspack::dynamic_find(Tensor maps, Tensor indices, Tensor offsets, str spec, str mode) -> Tensor
+opspack::dynamic_start_(Tensor(a0!) weight, Tensor(a1!)[] element_states, Tensor(a2!)[] row_states, Tensor maps, Tensor[] admitted, str spec, float initial_state) -> ()
 opspack::emb_inplace_update(Tensor(a0!) dev_weights, Tensor(a1!) uvm_weights, Tensor weights_placements, Tensor weights_offsets, Tensor weights_tys, Tensor D_offsets, Tensor update_weights, Tensor update_table_indices, Tensor update_row_indices, Tensor update_offsets, SymInt row_alignment, Tensor(a11!)? lxu_cache_weights, Tensor? lxu_cache_locations, Tensor? rows_per_table) -> ()
 opspack::jagged_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? q_offsets, Tensor? num_targets, str activation, bool causal, float? scale, float divisor, SymInt? window, SymInt context, SymInt? max_length) -> (Tensor, Tensor)
 opspack::jagged_attention_backward(Tensor grad, Tensor? out, Tensor log_sums, Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? q_offsets, Tensor? num_targets, str activation, bool causal, float? scale, float divisor, SymInt? window, SymInt context, SymInt? max_length) -> (Tensor, Tensor, Tensor)

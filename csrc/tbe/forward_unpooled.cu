@@ -9,13 +9,15 @@ CUDA_KERNEL(tbe_forward_unpooled, LookupArgs, kBagThreads, 8) {
   const i64 first = thread / kWarp * a.split, position = first + lane_id();
   const int count = int(lesser(a.split, lookups.count - first)), dim = int(a.layout.width);
   u64 source = 0;  // A lookup that is in no bag, is padding or is bad gives zeros.
+  int fresh_table = -1;
   if (lane_id() < count) {
     const i64 id = __ldg(lookups.ids + position);
     const i64 next =
         first_true<i64>(0, features + 1, [&](i64 f) { return lookups.offsets[f * lookups.batch] > position; });
     if (next > 0 && next <= features) {
       const Feature feature = a.layout.features[next - 1];
-      const u32 row = lookups.row(id, u32(position), feature);
+      if (FRESH && id == kFresh) fresh_table = feature.table;
+      const u32 row = fresh_table >= 0 ? kNoRow : lookups.row(id, u32(position), feature);
       if (row != kNoRow) source = reinterpret_cast<u64>(a.row_at(feature, a.place_of(feature, row)));
     }
   }
@@ -36,6 +38,10 @@ CUDA_KERNEL(tbe_forward_unpooled, LookupArgs, kBagThreads, 8) {
 #pragma unroll
         for (int k = 0; k < kDepth; ++k) {
           const int item = done + k * groups + group;
+#if FRESH
+          const int table = from_lane(fresh_table, item % kWarp);
+          if (item < count && table >= 0) make_row(pieces[k], a.initial(table, u32(first + item)), lane);
+#endif
           Values row;
           row.set(pieces[k]);
           if (item < count) row.store<Access::kStream>(a.output + (first + item) * dim, lane);

@@ -1,4 +1,5 @@
 // The CPU kernels that read rows: pooled and unpooled forward, and the gradient of per-sample weights.
+#include "tbe/dynamic/initial_lanes.h"
 #include "tbe/lookup.h"
 #include "tbe/rows.h"
 
@@ -22,8 +23,20 @@ struct Task {
       const u64 later = a.lookups.ids[position + ahead];
       if (later < feature.rows) prefetch_row(address(later), feature.dim * sizeof(WEIGHT));
     }
+    if (FRESH && a.lookups.ids[position] == kFresh) return nullptr;
     const u32 number = a.lookups.row(a.lookups.ids[position], position, feature);
     return number == kNoRow ? nullptr : address(number);
+  }
+
+  // `count` elements from `column` on of what `row(position)` gave, or null. Initial values are made in `room`.
+  INLINE const WEIGHT* part(const WEIGHT* row, u32 position, int column, int count, WEIGHT* room) const {
+#if FRESH
+    if (row == nullptr && a.lookups.ids[position] == kFresh) {
+      write_initial(a.initial(feature.table, position), column, count, room);
+      return room;
+    }
+#endif
+    return row ? row + column : nullptr;
   }
 };
 
@@ -45,7 +58,9 @@ INLINE void pool(const Task& task, i64 sample, int column, Zeros sums) {
   const Range bag = task.bag(sample);
   for (u32 position = bag.begin; position < bag.end; ++position) {
     const WEIGHT* row = task.row(position, column == 0);
-    if (row) sums.add(row + column, WEIGHTED ? task.a.lookups.weights[position] : 1.0f);
+    WEIGHT room[kBlock];
+    const WEIGHT* part = task.part(row, position, column, sums.kVectors * kLanes, room);
+    if (part) sums.add(part, WEIGHTED ? task.a.lookups.weights[position] : 1.0f);
   }
   sums.store_times(task.output(sample) + column, pooling_factor(bag.size()));
 }
@@ -71,9 +86,12 @@ CPU_KERNEL(tbe_weights_grad, LookupArgs) {
       for (u32 position = bag.begin; position < bag.end; ++position) {
         const WEIGHT* row = task.row(position);
         Floats dot = {};
-        for (int column = 0; row && column < task.feature.dim; column += kLanes) {
+        for (int column = 0; column < task.feature.dim; column += kLanes) {
           const int lanes = lesser(kLanes, task.feature.dim - column);
-          dot += load(row + column, lanes) * load(task.output(sample) + column, lanes);
+          WEIGHT room[kLanes];
+          const WEIGHT* part = task.part(row, position, column, kLanes, room);
+          if (part == nullptr) break;
+          dot += load(part, lanes) * load(task.output(sample) + column, lanes);
         }
         a.weights_grad[position] = sum(dot) * pooling_factor(bag.size());
       }
@@ -100,7 +118,9 @@ CPU_KERNEL(tbe_forward_unpooled, LookupArgs) {
         const WEIGHT* row = in_bags ? task.row(position) : nullptr;
         for (int column = 0; column < dim; column += kLanes) {
           const int lanes = lesser<int>(kLanes, dim - column);
-          store(a.output + position * dim + column, row ? load(row + column, lanes) : Floats{}, lanes);
+          WEIGHT room[kLanes];
+          const WEIGHT* part = !FRESH || in_bags ? task.part(row, position, column, kLanes, room) : nullptr;
+          store(a.output + position * dim + column, part ? load(part, lanes) : Floats{}, lanes);
         }
       }
     }

@@ -40,6 +40,19 @@ INLINE void load_row(Fragment<WEIGHT, V>& piece, const LookupArgs& a, const Feat
   }
 }
 
+// Makes a lane's piece of a row that no table holds yet.
+template <int V>
+INLINE void make_row(Fragment<WEIGHT, V>& piece, const Initial& initial, const Lane<V>& lane) {
+#pragma unroll
+  for (int i = 0; i < lane.kVectors; ++i) {
+    const u32 column = lane.column(i);
+    float values[V];
+#pragma unroll
+    for (int e = 0; e < V; ++e) values[e] = initial.at(column / 2 + e / 2, V > 1 ? e % 2 : column % 2);
+    if (lane.holds(i)) piece.packs[i] = Pack<WEIGHT, V>::of(values);
+  }
+}
+
 // Calls `visit(position, piece, weight)` for a lane group's `range` of lookups, in order. The whole warp calls it, with
 // a range per group. To keep the groups in step it also visits positions past the range, with a piece of zeros.
 // Where `is_plain(first, count)`, which the warp must agree on, it calls `visit_plain` for those positions instead.
@@ -62,18 +75,32 @@ INLINE void stream_rows(const LookupArgs& a, const Feature& feature, const Lane<
     }
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
-      places[k] = a.place_of(feature, a.lookups.row(ids[k], mine + k, feature));
+      places[k] = FRESH && ids[k] == kFresh ? u32(kFresh) : a.place_of(feature, a.lookups.row(ids[k], mine + k, feature));
       if (WEIGHTED && places[k] == kNoRow) weights[k] = 0.0f;
     }
     const int turns = lesser<u32>(group, ceil_div<u32>(longest - done, kDepth));
 #pragma unroll 1
     for (int turn = 0; turn < turns; ++turn) {
       Fragment<WEIGHT, V> pieces[kDepth];
+      u32 fresh = 0;
 #pragma unroll
       for (int k = 0; k < kDepth; ++k) {
-        load_row(pieces[k], a, feature, lane, __shfl_sync(kAllLanes, places[k], turn, group));
+        u32 place = __shfl_sync(kAllLanes, places[k], turn, group);
+        if (FRESH && place == u32(kFresh)) fresh |= 1 << k, place = kNoRow;
+        load_row(pieces[k], a, feature, lane, place);
       }
       const u32 first = range.begin + done + turn * kDepth;
+#if FRESH
+      for (; fresh != 0; fresh &= fresh - 1) {
+        const int which = __ffs(fresh) - 1;
+        Fragment<WEIGHT, V> made = {};
+        make_row(made, a.initial(feature.table, first + which), lane);
+#pragma unroll
+        for (int k = 0; k < kDepth; ++k) {
+          if (k == which) pieces[k] = made;
+        }
+      }
+#endif
       const auto visit_each = [&](auto visitor) {
 #pragma unroll
         for (int k = 0; k < kDepth; ++k) {

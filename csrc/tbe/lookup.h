@@ -1,8 +1,10 @@
 // The arguments of the kernels that read rows: the forward kernels and the gradient of per-sample weights.
-// Macros: WEIGHT, OUTPUT, INDEX and OFFSET (types); MEAN and WEIGHTED (0 or 1).
+// Macros: WEIGHT, OUTPUT, INDEX and OFFSET (types); MEAN and WEIGHTED (0 or 1);
+// FRESH (0 or 1), whether the batch is located, so that a lookup may read its id's initial values.
 #pragma once
 
 #include "tbe/cache_view.h"
+#include "tbe/dynamic/shape.h"
 
 struct LookupArgs {
   Layout layout;
@@ -13,6 +15,13 @@ struct LookupArgs {
   i64 split;            // How finely the work is cut; each CUDA kernel says what it counts.
 #if CACHED
   CachedRows<const WEIGHT> cache;
+#endif
+#if FRESH
+  const MapShape* shapes;
+
+  INLINE Initial initial(i64 table, u32 position) const {
+    return Initial(shapes[table], located_id(lookups.ids, lookups.count, position));
+  }
 #endif
 
   // Where `row`, which may be kNoRow, is kept.

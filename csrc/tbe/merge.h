@@ -1,4 +1,5 @@
 // Merges two sorted gradients. Each entry finds its own place, so the work splits freely over threads.
+// Macros: RAW (0 or 1), whether they hold a RawEntry each. The second's then follow the first's.
 #pragma once
 
 #include "tbe/sorted.h"
@@ -24,11 +25,16 @@ INLINE void merge_item(const MergeArgs& a, i64 item) {
   const i64 table = first_true<i64>(1, a.table_count, [&](i64 t) { return own.segments[t].start > at; }) - 1;
   if (at - own.segments[table].start >= own.segments[table].count) return;
 
-  Entry entry = own.entries[at];
   const Segment theirs = other.segments[table];
+#if RAW
+  auto entry = reinterpret_cast<const RawEntry*>(own.entries)[at];
+  const u32 to = at + theirs.start + (later ? theirs.count : 0);
+#else
+  Entry entry = own.entries[at];
   const u32 to = at + first_true(theirs.start, theirs.start + theirs.count,
                                  [&](u32 i) { return other.entries[i].row >= entry.row + later; });
+#endif
   if (later) entry.source += u32(a.source_shift);
-  a.merged.entries[to] = entry;
+  reinterpret_cast<decltype(entry)*>(a.merged.entries)[to] = entry;
   if (a.merged.scales) a.merged.scales[to] = own.scales ? own.scales[at] : 1.0f;
 }

@@ -4,6 +4,7 @@
 // padding of a pooled feature. Pooled features are compacted, so that unused values lengthen no bag, and a mean becomes
 // a weighted sum. An unpooled feature keeps its positions, and is one bag.
 // Macros: POOLED, WEIGHTED and MEAN (0 or 1); the last two tell whether any feature is so.
+// INDEX (a type) is that of the packed ids.
 #pragma once
 
 #include "tbe/layout.h"
@@ -23,11 +24,12 @@ struct Input {
 struct Form {
   u32 rows;
   i32 padding;
-  u8 wide_ids, wide_offsets, mean, unused;
+  u8 wide_ids, wide_offsets, mean;
+  u8 raw;  // Its table is dynamic, and takes any id.
 };
 
 struct PackArgs {
-  i32* ids;
+  INDEX* ids;
   i32* offsets;
   float* weights;
   i64 capacity;
@@ -92,7 +94,8 @@ struct Packer {
     return read_integer(input.ids, form.wide_ids, position * input.stride);
   }
 
-  INLINE bool keeps(i64 id) const { return u64(id) < form.rows && (!POOLED || id != form.padding); }
+  INLINE bool is_good(i64 id) const { return sizeof(INDEX) == 8 && form.raw ? id != -1 : u64(id) < form.rows; }
+  INLINE bool keeps(i64 id) const { return is_good(id) && (!POOLED || id != form.padding); }
   INLINE float weight(u32 at) const { return input.weights != nullptr ? input.weights[position_of(at)] : 1.0f; }
 
   INLINE void fault(const PackArgs& a, Fault* slot, FaultKind kind, i64 position, i64 value) const {
@@ -100,8 +103,8 @@ struct Packer {
   }
 
   INLINE void write_id(const PackArgs& a, u32 at, i64 id) const {
-    if (u64(id) >= form.rows && id != -1) fault(a, a.id_faults, kBadId, position_of(at), id);
-    a.ids[at] = keeps(id) ? i32(id) : -1;
+    if (!is_good(id) && id != -1) fault(a, a.id_faults, kBadId, position_of(at), id);
+    a.ids[at] = keeps(id) ? INDEX(id) : -1;
     if (WEIGHTED && !form.mean) a.weights[at] = weight(at);
   }
 

@@ -1,6 +1,7 @@
 // Sorts the lookups of each table by row on the CPU: a stable radix sort over only the bits that the table needs.
 // Small tables are sorted side by side, a thread each; a large one is sorted by all threads.
-// Macros: INDEX and OFFSET (types); POOLED, MEAN, WEIGHTED and PADDED (0 or 1); UNIT (see sorted.h).
+// Macros: INDEX and OFFSET (types); POOLED, MEAN, WEIGHTED and PADDED (0 or 1); UNIT (see sorted.h);
+// SOURCED (0 or 1), whether the sources are given.
 #include <memory>
 
 #include "common/cpu.h"
@@ -12,6 +13,9 @@ struct SortArgs {
   Sorted sorted;
   Entry* spare_entries;
   float* spare_scales;
+#if SOURCED
+  const u32* sources;
+#endif
 };
 
 namespace {
@@ -39,6 +43,9 @@ void write_entries(const SortArgs& a, const Table& table, Buffer target, int thr
           const u32 at = before + position - lookups.begin;
           target.entries[at] = {trained_row<PADDED>(a.layout, feature, table.rows, a.lookups.ids[position]),
                                 source_of<POOLED, UNIT>(a.layout, feature, sample, position)};
+#if SOURCED
+          target.entries[at].source = a.sources[position];
+#endif
           if (kScaled) target.scales[at] = WEIGHTED ? a.lookups.weights[position] * factor : factor;
         }
       }

@@ -5,7 +5,7 @@
 // adding up the counts of the other tiles, which are also summed by bundle to keep that short.
 // A small batch takes one launch of `tbe_sort_small`, with a block per table.
 // Macros: INDEX and OFFSET (types); POOLED, MEAN, WEIGHTED and PADDED (0 or 1); UNIT (see sorted.h);
-// SMALL picks the kernels to compile.
+// SOURCED (0 or 1), whether the sources are given. SMALL picks the kernels to compile.
 #define SCALED (MEAN || WEIGHTED)
 #include "tbe/sort_tile.cuh"
 
@@ -24,6 +24,9 @@ struct SortArgs {
   Bins* bundle_counts;    // [bundle][thread] for this pass; zeroed beforehand.
   i64 bundle_bits;        // log2 of the tiles in a bundle.
   i64 pass_number;
+#if SOURCED
+  const u32* sources;
+#endif
 };
 
 // A table's entries go back and forth between two buffers, and end in `sorted`.
@@ -83,7 +86,11 @@ INLINE void write_entries(const SortArgs& a, int feature, u32 rows, Range part, 
     for (int k = 0; k < kAtOnce; ++k) {
       if (first + k * kWarp >= part.end) break;
       const u32 row = trained_row<PADDED>(a.layout, feature, rows, ids[k]), at = positions[k] - part.begin;
+#if SOURCED
+      target.entries[at] = {row, __ldg(a.sources + positions[k])};
+#else
       target.entries[at] = {row, source_of<POOLED, UNIT>(a.layout, feature, samples[k], positions[k])};
+#endif
       if (row != kNoRow) tally(row);
       if (SCALED) {
         const float factor =

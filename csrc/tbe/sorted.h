@@ -8,6 +8,13 @@ struct alignas(8) Entry {
   u32 source;  // Pooled: sample * features + feature. Unpooled: the position of the lookup. But see `source_of`.
 };
 
+// An entry of a module with dynamic tables, before a step has given its id a row. These stay in the order of their lookups.
+struct alignas(16) RawEntry {
+  u32 row;  // Where the forward found the id. It is only a hint.
+  u32 source;
+  i64 id;  // -1 if the lookup trains nothing.
+};
+
 // A table's entries. Padding and bad ids have none, so a gap may follow.
 struct alignas(8) Segment {
   u32 start, count;

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from opspack.distributed.replicas import REPLICATED, Replicas, refuse_capture
 from opspack.runtime import private
+from opspack.tbe.dynamic.maps import MAPS_ATTRIBUTE
 
 
 @functools.cache
@@ -39,6 +40,8 @@ def _adopt(ddp: nn.Module, attribute: str, model: nn.Module | None) -> None:
             "the model has nothing to train but its tables, which opspack.replicate keeps equal by itself; "
             "use it without DistributedDataParallel, or give it a dense parameter, such as a bias"
         )
+    maps = {id(getattr(weight, MAPS_ATTRIBUTE)) for weight in weights.values() if hasattr(weight, MAPS_ATTRIBUTE)}
+    ddp.parameters_to_ignore |= {name for name, own in model.named_buffers(remove_duplicate=False) if id(own) in maps}
     hooks = _Hooks(list(weights))
     ddp.register_forward_pre_hook(hooks.before_forward)
     ddp.register_forward_hook(hooks.after_forward)

@@ -14,8 +14,10 @@ from opspack.distributed.ranks import Ranks
 from opspack.distributed.replicas import Replicas, refuse_in_backward
 from opspack.runtime.state_dicts import is_distributed
 from opspack.tbe import checkpoint
+from opspack.tbe.dynamic.maps import MAPS_ATTRIBUTE
+from opspack.tbe.dynamic.ops import follow_writes, note_indexed
 from opspack.tbe.host import placement
-from opspack.tbe.layout import SPEC_ATTRIBUTE
+from opspack.tbe.layout import SPEC_ATTRIBUTE, Layout
 from opspack.tbe.observers import updating
 
 M = TypeVar("M", bound=nn.Module)
@@ -56,6 +58,10 @@ def replicate(model: M, group: "dist.ProcessGroup | None" = None) -> M:
         placement.release(weight)
         with updating(weight, None), torch.no_grad():
             ranks.broadcast_(placement.on_host(weight), weight.device)
+            if (maps := getattr(weight, MAPS_ATTRIBUTE, None)) is not None:
+                follow_writes(maps, Layout.of(getattr(weight, SPEC_ATTRIBUTE)))
+                ranks.broadcast_(maps, weight.device)
+                note_indexed(maps)
     Replicas(list(modules.values()), ranks, names[0]).follow(model.parameters())
     ddp.watch_wrappers()
     return model

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from opspack.optim import checkpoint, dense, scaling
+from opspack.optim.dynamic import state_for
 from opspack.optim.group import Group, check_options, refuse_stock_options
 from opspack.optim.kernels import Options
 from opspack.optim.scaling import UNSCALED, Scale
@@ -90,7 +91,7 @@ class RowOptimizer(torch.optim.Optimizer):
         new = enumerate((parameter for parameter in parameters if parameter not in self._states), first_seed)
         rule, initial = self._rule_for(group), float(group.get("initial_accumulator_value", 0))
         with torch.inference_mode(False):
-            self._states |= {parameter: State(parameter, rule, seed % 2**63, initial) for seed, parameter in new}
+            self._states |= {parameter: state_for(parameter, rule, seed % 2**63, initial) for seed, parameter in new}
 
     def _connect(self, group: Group, parameters: list[Tensor]) -> None:
         for parameter in parameters:

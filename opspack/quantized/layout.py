@@ -74,6 +74,8 @@ def choose_formats(layout: Layout, formats: str | Mapping[str, str]) -> list[For
 
 
 def make_spec(layout: Layout, formats: str | Mapping[str, str], row_alignment: int) -> str:
+    if layout.dynamic:
+        raise NotImplementedError("a DynamicTable cannot be quantized; serve its module in eval() mode")
     if not isinstance(row_alignment, int) or row_alignment not in _ROW_ALIGNMENTS:
         raise ValueError(f"row_alignment is {row_alignment!r}; use one of {', '.join(map(str, _ROW_ALIGNMENTS))}")
     names = ",".join(format.name for format in choose_formats(layout, formats))

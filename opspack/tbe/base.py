@@ -14,8 +14,12 @@ from opspack.runtime.pages import prefer_huge
 from opspack.runtime.state_dicts import LoadsWhole, apart, separate
 from opspack.tbe import checkpoint, dot, features, shards, symbolic, table_options, views
 from opspack.tbe.autograd import lookup
+from opspack.tbe.dynamic import checkpoint as map_checkpoint
+from opspack.tbe.dynamic import maps
+from opspack.tbe.dynamic.ops import find, follow_writes, note_indexed
 from opspack.tbe.host import placement, row_cache
 from opspack.tbe.initializers import Initializers, fill
+from opspack.tbe.kernels.records import Lookups
 from opspack.tbe.layout import FLOAT_NAMES, FLOATS, SPEC_ATTRIBUTE, Layout, Table
 from opspack.tbe.observers import notify_observers, updating
 from opspack.tbe.token import Token
@@ -34,6 +38,8 @@ class TableModule(LoadsWhole):
     _version = checkpoint.FORMAT_VERSION
     _caches_states = True  # Whether a cached row's optimizer state is cached with it.
     _inits = Initializers()
+    _dynamic = False  # Whether any table is. The buffer `_maps` then says which id has which row.
+    _maps: Tensor
 
     def _build(
         self,
@@ -107,10 +113,19 @@ class TableModule(LoadsWhole):
         token = None
         if trains and not torch.jit.is_tracing():  # A trace has dense gradients.
             token = self._token.empty if unobserved() else self._token
+        if self._dynamic:
+            mode = "train" if self.training else "evaluate" if trains else "read"
+            indices = find(self._maps, indices, offsets, self._spec + call, mode)
         if queries is not None:
             return dot.dot(weight, indices, offsets, queries, token, self._spec + call)
         name = FLOAT_NAMES.get(dtype := self.output_dtype or weight.dtype) or str(dtype)
         return lookup(weight, indices, offsets, per_sample_weights, token, self._spec + call, name)
+
+    def _rows_ahead(self, layout: Layout, lookups: Lookups) -> Lookups:
+        """For a prefetch. Bad ids are left for the lookup to report."""
+        if not self._dynamic:
+            return lookups
+        return lookups._replace(indices=find(self._maps, lookups.indices, lookups.offsets, layout.unchecked, "read"))
 
     def table(self, name: str) -> Tensor:
         """A live `[rows, dim]` view of one table. It is detached, so it may be written to.
@@ -121,6 +136,21 @@ class TableModule(LoadsWhole):
         number = self._layout.number(name)
         checkpoint.watch_optimizers()
         return shards.read_only(self._layout.view(self._settled_weight(), number))
+
+    def entries(self, name: str) -> tuple[Tensor, Tensor]:
+        """The ids that a table holds, ascending, and a `[len(ids), dim]` copy of their rows. It waits for the GPU."""
+        layout, table = self._layout, self.table(name)
+        ids = rows = torch.arange(len(table), device=table.device)
+        if (number := layout.number(name)) in layout.dynamic:
+            ids, rows = (own.to(table.device) for own in maps.residents(maps.view(self._maps, layout, number)))
+        return ids, table[rows]
+
+    def id_stats(self, name: str) -> dict[str, int]:
+        """For a dynamic table: the `"rows"` in use, and counts over its `"steps"` so far. It waits for the device.
+
+        `"hits"` and `"misses"` count lookups. `"admissions"`, `"evictions"` and `"refusals"` count ids.
+        """
+        return maps.stats(self._maps if self._dynamic else self.weight, self._layout, name)
 
     def flush(self) -> None:
         """Waits until host memory has every update, and empties the cache.
@@ -148,15 +178,18 @@ class TableModule(LoadsWhole):
     def reset_parameters(self) -> None:
         """Calls each table's `init`, or draws it uniformly from within 1 / sqrt(rows) of zero, as DLRM does.
 
-        The row of a `padding_idx` is then zeroed, unless its table has an `init`.
+        The row of a `padding_idx` is then zeroed, unless its table has an `init`. Dynamic tables are emptied.
         """
         self._inits.check()
         placement.release(self.weight)
         with shards.writing(self.weight.detach()) as flat:
             self._layout.clear_gaps(flat)
             tables = self._layout.split(flat)
-            for table in tables:
-                table.uniform_(-(len(table) ** -0.5), len(table) ** -0.5)
+            for number, table in enumerate(tables):
+                bound = len(table) ** -0.5
+                table.zero_() if number in self._layout.dynamic else table.uniform_(-bound, bound)
+            if self._dynamic:
+                maps.clear_(self._maps, self._layout)
             for number, row in self._padding_rows():
                 tables[number][row] = 0
             for name, init in () if flat.is_meta else self._inits.items():
@@ -187,7 +220,10 @@ class TableModule(LoadsWhole):
         return Layout.of(self._spec)
 
     def _entries(self, name: str) -> dict[str, Tensor]:
-        return {"weight": self.table(name)}
+        return {"weight": self.table(name), **self._map_entries(name)}
+
+    def _map_entries(self, name: str) -> dict[str, Tensor]:
+        return map_checkpoint.entries(self._maps, self._layout, self._layout.number(name)) if self._dynamic else {}
 
     def _allocate(self, like: Tensor) -> Tensor:
         shape = (self._layout.numel,)
@@ -236,6 +272,11 @@ class TableModule(LoadsWhole):
         # GradScaler refuses fp16 gradients. A RowGradient only carries the label, so this costs no memory.
         weight.grad_dtype = torch.float32 if weight.dtype == torch.float16 else weight.dtype
         self._token = Token(torch.empty(0, device=weight.device))
+        if self._layout.dynamic:
+            held = getattr(weight, maps.MAPS_ATTRIBUTE, self._buffers.get("_maps"))
+            self.register_buffer("_maps", maps.placed(held, self._layout, weight.device), persistent=False)
+            setattr(weight, maps.MAPS_ATTRIBUTE, self._maps)
+            self._dynamic = True
         self._cache = row_cache.find(weight)  # Only held. A shallow copy shares it.
         if self._cache_rows and not weight.is_meta and self._cache is None:
             self._cache = row_cache.RowCache(self._layout, weight, self._cache_rows, self._caches_states)
@@ -251,17 +292,25 @@ class TableModule(LoadsWhole):
             placement.release(self.weight)
             moved = placement.moved(self.weight, like.dtype, like.device)
         grad, self.weight.grad, dtype = self.weight.grad, None, self.weight.dtype
+        held = self._buffers.pop("_maps", None)  # They only follow the weight: `fn` might cast or empty them.
         try:
             return super()._apply((lambda t: moved if t is self.weight else fn(t)) if self._on_host else fn, recurse)
         finally:
+            if held is not None:
+                self._buffers["_maps"] = held.share_memory_() if held.is_cpu and self._is_shared() else held
             self._adopt_weight()
             if self.weight.dtype != dtype:
                 notify_observers(self.weight, None)
             if grad is not None:
                 self.weight.grad = grad.to(self.weight.device, self.weight.grad_dtype)
 
+    def _is_shared(self) -> bool:
+        return self.weight.is_cpu and self.weight.is_shared()
+
     def __getstate__(self) -> dict[str, Any]:
         self.flush()
+        if self._dynamic:
+            follow_writes(self._maps, self._layout)
         return {name: value for name, value in super().__getstate__().items() if name not in ("_token", "_cache")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -269,6 +318,8 @@ class TableModule(LoadsWhole):
         if self._on_host:
             self.weight.data = placement.moved(self.weight, self.weight.dtype, self.weight.device)
         self._adopt_weight()
+        if self._dynamic:
+            note_indexed(self._maps)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         checkpoint.watch_optimizers()
@@ -276,6 +327,8 @@ class TableModule(LoadsWhole):
         tables = self._layout.split(shards.gathered(self.weight if keep_vars else settled))
         for table, view in zip(self._layout.tables, tables, strict=True):
             destination[prefix + checkpoint.key(table.name)] = view if keep_vars else separate(view)
+            for part, entry in self._map_entries(table.name).items():
+                destination[prefix + checkpoint.key(table.name, part)] = entry if keep_vars else separate(entry)
 
     def _load_from_state_dict(
         self,
@@ -291,9 +344,11 @@ class TableModule(LoadsWhole):
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         # Distributed checkpoint passes a module's own parameters back to it, beside the saved ones.
-        saved = {key: value for key, value in state_dict.items() if key.startswith(prefix) and value is not self.weight}
+        mine = {id(self.weight), id(self._buffers.get("_maps", self.weight))}
+        saved = {key: value for key, value in state_dict.items() if key.startswith(prefix) and id(value) not in mine}
         assign = local_metadata.get("assign_to_params_buffers", False)
         found = checkpoint.match(layout, saved, prefix, local_metadata.get("version"), self.weight, assign)
+        chosen = map_checkpoint.match(found, self._maps, layout, saved, prefix, assign) if self._dynamic else {}
         missing_keys += found.missing
         unexpected_keys += found.unexpected
         error_msgs += found.errors
@@ -308,6 +363,8 @@ class TableModule(LoadsWhole):
             layout.clear_gaps(flat)
             for target, values in copies:
                 target.copy_(values)
+            if chosen:
+                map_checkpoint.load_(self._maps, layout, chosen)
 
     def _convert(self, device: torch.device, dtype: torch.dtype) -> None:
         """The tables share one buffer, so `assign=True` takes the checkpoint's device and dtype, and then copies."""

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from opspack.runtime import private
 from opspack.runtime.state_dicts import dtype_problem, is_distributed, memory_problem
-from opspack.tbe.layout import FLOATS, Layout
+from opspack.tbe.layout import FLOATS, DynamicTable, Layout
 from opspack.transfer import host_memory
 
 FORMAT_VERSION = 1
@@ -114,6 +114,8 @@ def match(
             found.errors.append(
                 f"{name} is quantized; load it into a QuantizedTableBatchedEmbedding, and take its dequantize(name)"
             )
+        elif f"{prefix}{key(table.name, 'records')}" in saved and not isinstance(table, DynamicTable):
+            found.errors.append(f"{name} has the rows of a dynamic table, in no order; load it into a DynamicTable")
         elif problem := (
             shape_problem(name, saved[name], (table.rows, table.dim))
             or memory_problem(name, saved[name], None if assign and weight.is_meta else weight)

@@ -78,7 +78,7 @@ class EmbeddingDict(TableModule):
         """Brings the rows of a later batch into the cache, if there is one, as `TableBatchedEmbedding.prefetch`."""
         if rows := row_cache.find(self.weight):
             for layout, lookups in by_name.packed_ids(self._spec, self._spelled, batch, self.weight.device):
-                rows.prefetch(layout, lookups)
+                rows.prefetch(layout, self._rows_ahead(layout, lookups))
 
     @property
     def features(self) -> dict[str, Feature]:

@@ -15,7 +15,7 @@ from opspack.jagged.nested import nested_to_jagged
 from opspack.meta.tbe_pack import DENSE, FLAT, JAGGED, WEIGHTED, batch_error
 from opspack.runtime import private
 from opspack.tbe.kernels.records import Lookups
-from opspack.tbe.layout import MAX_FEATURES, POOLINGS, Layout, Table, Use, parse_uses, spell_uses
+from opspack.tbe.layout import MAX_FEATURES, POOLINGS, DynamicTable, Layout, Table, Use, parse_uses, spell_uses
 from opspack.tbe.pack import pack
 from opspack.tbe.splitting import split_columns, split_rows
 
@@ -69,6 +69,10 @@ def checked(tables: Sequence[Table], features: Mapping[str, Feature | str]) -> t
             known = reprlib.repr(list(numbers))
             raise ValueError(f"feature {name!r} names the table {feature.table!r}, but the tables are {known}")
         rows, padding = tables[numbers[feature.table]].rows, feature.padding_idx
+        if padding is not None and isinstance(tables[numbers[feature.table]], DynamicTable):
+            raise ValueError(
+                f"feature {name!r} has padding_idx={padding}, but its table is dynamic; pad with the id -1"
+            )
         if padding is not None and not -rows <= padding < rows:
             raise ValueError(f"feature {name!r} has padding_idx={padding}; use one of the {rows} rows of its table")
         uses.append(Use(name, numbers[feature.table], feature.pooling, -1 if padding is None else padding % rows))
@@ -105,7 +109,7 @@ def _groups(spec: str, spelled: str, names: tuple[str, ...], keyed: bool) -> tup
 def _find_table(spec: str, name: str) -> tuple[str, int, bool]:
     layout = Layout.of(spec)
     suffix, *_, trainable = _group(layout, [Use(name, number := layout.number(name), "none", -1)])
-    return suffix, layout.tables[number].rows, trainable
+    return suffix, 0 if number in layout.dynamic else layout.tables[number].rows, trainable
 
 
 @private.called_while_tracing
@@ -116,6 +120,10 @@ def _table(spec: str, name: str) -> tuple[str, int, bool]:
 def look_up_rows(run: Run, spec: str, name: str, device: torch.device, *given: Tensor) -> Tensor:
     """The rows of one table that the ids name, if they are `given`, or else all of them."""
     suffix, rows, trainable = _table(spec, name)
+    if not given and not rows:
+        raise NotImplementedError(
+            f"table {name!r} is dynamic, and has no matrix; use lookup(name, ids) or entries(name)"
+        )
     ids = given[0] if given else torch.arange(rows, dtype=torch.int32, device=device)
     _check_device(name, ids, device)
     nested, ids = (ids, nested_to_jagged(ids)[0]) if ids.is_nested else (None, ids)

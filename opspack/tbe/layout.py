@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import accumulate, pairwise
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 import torch
@@ -16,9 +16,12 @@ from torch import Tensor
 
 MAX_ROWS = 2**31 - 1
 MAX_DIM = 2**20
+MAX_MIN_COUNT = 255
+MAX_TTL = 2**35
 MAX_FEATURES = 2**16
 MAX_WIDTH = 2**27
 MAX_LOOKUPS = 2**31 - 2**16  # Also of bags. The margin lets kernels count past the end in 32 bits.
+RAW_COLUMNS = 4  # The int32s in a `RawEntry` of `csrc/tbe/sorted.h`.
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # The lookup takes its output's dtype by name: an AOTInductor package of torch 2.11 hands an op the wrong `torch.dtype`.
 FLOAT_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -53,13 +56,8 @@ class Table:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name or "." in self.name:
             raise ValueError(f"a table's name must be a non-empty string with no '.', got {self.name!r}; rename it")
-        for size, limit in ("rows", MAX_ROWS), ("dim", MAX_DIM):
-            value = getattr(self, size)
-            if not hasattr(value, "__index__") or isinstance(value, bool):
-                raise TypeError(f"{size} of table {self.name!r} must be an int, got {value!r}")
-            if not 1 <= value <= limit:
-                raise ValueError(f"{size} of table {self.name!r} must be from 1 to {limit:,}, got {value}")
-            object.__setattr__(self, size, operator.index(value))
+        self._check_int("rows", 1, MAX_ROWS)
+        self._check_int("dim", 1, MAX_DIM)
         if self.init is not None and not callable(self.init):
             raise TypeError(
                 f"init of table {self.name!r} must be a function that fills it, got {type(self.init).__name__}; "
@@ -70,6 +68,52 @@ class Table:
         object.__setattr__(self, "lr_scale", float(self.lr_scale))
         if not isinstance(self.trainable, bool):
             raise TypeError(f"trainable of table {self.name!r} must be True or False, got {self.trainable!r}")
+
+    def _check_int(self, option: str, least: int, most: int) -> None:
+        value = getattr(self, option)
+        if not hasattr(value, "__index__") or isinstance(value, bool):
+            raise TypeError(f"{option} of table {self.name!r} must be an int, got {value!r}")
+        if not least <= value <= most:
+            raise ValueError(f"{option} of table {self.name!r} must be from {least} to {most:,}, got {value}")
+        object.__setattr__(self, option, operator.index(value))
+
+
+@dataclass(frozen=True)
+class DynamicTable(Table):
+    """A table for raw ids: any int64 but -1. It holds up to `rows` of them, and each has a row of its own.
+
+    Ids are admitted and evicted in the step of an `opspack.optim` optimizer. Until then an id reads as its initial
+    values in training, and as zeros in evaluation.
+
+    Args:
+        eviction: which ids make room: the least recently (`"lru"`) or the least frequently (`"lfu"`) used.
+        ttl: an id expires once so many steps have passed without it.
+        min_count: an id is admitted by the step in which its lookups reach this number.
+        init_scale: initial values are uniform within this of zero.
+        seed: with the table's name and the id, it decides the initial values.
+    """
+
+    _: KW_ONLY
+    eviction: str = "lru"
+    ttl: int | None = None
+    min_count: int = 1
+    init_scale: float = 0.01
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.init is not None:
+            raise ValueError(f"table {self.name!r} is dynamic, so its rows start as ids come; use init_scale, not init")
+        if self.eviction not in ("lru", "lfu"):
+            raise ValueError(f"eviction of table {self.name!r} must be 'lru' or 'lfu', got {self.eviction!r}")
+        self._check_int("min_count", 1, MAX_MIN_COUNT)
+        self._check_int("seed", 0, 2**64 - 1)
+        if self.ttl is not None:
+            self._check_int("ttl", 1, MAX_TTL)
+        scale = self.init_scale
+        if not isinstance(scale, Real) or not (scale == 0 or 1e-20 <= float(scale) <= 1e4):
+            raise ValueError(f"init_scale of table {self.name!r} must be 0, or from 1e-20 to 1e4, got {scale!r}")
+        object.__setattr__(self, "init_scale", float(scale))
 
 
 class Use(NamedTuple):
@@ -91,14 +135,24 @@ def parse_uses(spelled: str) -> list[Use]:
 
 
 def _spell_table(table: Table) -> str:
-    training = "" if table.lr_scale == 1 and table.trainable else f":{table.lr_scale}:{table.trainable:d}"
-    return f"{quote(table.name, safe='')}:{table.rows}:{table.dim}{training}"
+    options = f":{table.lr_scale}:{table.trainable:d}"
+    if isinstance(table, DynamicTable):
+        options += f":{table.eviction}:{table.ttl or 0}:{table.min_count}:{table.init_scale}:{table.seed}"
+    elif table.lr_scale == 1 and table.trainable:
+        options = ""
+    return f"{quote(table.name, safe='')}:{table.rows}:{table.dim}{options}"
 
 
 def _parse_table(spelled: str) -> Table:
-    name, rows, dim, *training = spelled.split(":")
-    lr_scale, trainable = training or ("1", "1")
-    return Table(unquote(name), int(rows), int(dim), lr_scale=float(lr_scale), trainable=trainable == "1")
+    name, rows, dim, *options = spelled.split(":")
+    lr_scale, trainable, *policy = options or ("1", "1")
+    shape = unquote(name), int(rows), int(dim)
+    own: dict[str, Any] = {"lr_scale": float(lr_scale), "trainable": trainable == "1"}
+    if not policy:
+        return Table(*shape, **own)
+    eviction, ttl, min_count, init_scale, seed = policy
+    own |= {"ttl": int(ttl) or None, "min_count": int(min_count), "init_scale": float(init_scale), "seed": int(seed)}
+    return DynamicTable(*shape, eviction=eviction, **own)
 
 
 class Layout:
@@ -127,6 +181,7 @@ class Layout:
         _check(self.tables, self.feature_tables, pooling=pooling, kernel=self.kernel, bounds=self.bounds)
         self.spec, self.owner = spec, Layout.of(own) if is_call else self
         self._numbers = {table.name: number for number, table in enumerate(self.tables)}
+        self.dynamic = {n: table for n, table in enumerate(self.tables) if isinstance(table, DynamicTable)}
         if is_call:
             _check_call(self.tables, self.uses)
             self.feature_tables = tuple(use.table for use in self.uses)
@@ -174,9 +229,13 @@ class Layout:
 
     @functools.cached_property
     def unchecked(self) -> str:
-        """The spec of a call like this one, which reports no bad id."""
+        """The spec of a call or a module like this one, which reports no bad id."""
         own = _spell(self.tables, self.owner.feature_tables, self.owner.pooling, self.kernel, "ignore")
-        return f"{own}|{spell_uses(self.uses)}"
+        return f"{own}|{spell_uses(self.uses)}" if self.uses else own
+
+    def call_of(self, number: int) -> str:
+        """The spec of a call that looks up rows of one table."""
+        return f"{self.spec}|{spell_uses([Use(self.tables[number].name, number, 'none', -1)])}"
 
     def number(self, name: str) -> int:
         if name not in self._numbers:

@@ -74,7 +74,7 @@ class TableBatchedEmbedding(TableModule):
         """Looks up a batch.
 
         Args:
-            indices: `[N]` row numbers, each within its own table, bag after bag.
+            indices: `[N]` row numbers, each within its own table, or raw ids for a dynamic one, bag after bag.
             offsets: `[features * batch + 1]`; bag `b` of feature `f` starts at `offsets[f * batch + b]`.
             per_sample_weights: `[N]` factors for the rows, or `None`.
             batch_size_per_feature_per_rank: if the features differ in batch size, how many bags each has for each rank.
@@ -106,7 +106,7 @@ class TableBatchedEmbedding(TableModule):
         """
         meta.output_shape(self._layout, indices, offsets, None, self.weight.device)
         if rows := row_cache.find(self.weight):
-            rows.prefetch(self._layout, Lookups.of(indices, offsets, None))
+            rows.prefetch(self._layout, self._rows_ahead(self._layout, Lookups.of(indices, offsets, None)))
 
     def _describe_features(self) -> str:
         return f"features={len(self._layout.feature_tables)}, pooling={self._layout.pooling!r}"

@@ -15,6 +15,9 @@ from opspack.meta import tbe as meta
 from opspack.runtime.dispatch import Backends
 from opspack.runtime.operators import operator
 from opspack.runtime.plans.recorder import planned
+from opspack.tbe.dynamic import kernels as dynamic_kernels
+from opspack.tbe.dynamic import ops as dynamic
+from opspack.tbe.dynamic.faults import dense_gradient_error
 from opspack.tbe.host import row_cache
 from opspack.tbe.kernels import cpu, cuda, reference
 from opspack.tbe.kernels.records import Gradient, Lookups, Sorted, Target
@@ -24,6 +27,7 @@ from opspack.tbe.rules import NORM_RULES, RULES, SETTINGS
 _forward = Backends(cuda.forward, cpu.forward, reference.forward)
 _weights_grad = Backends(cuda.weights_grad, cpu.weights_grad, reference.weights_grad)
 _sort = Backends(cuda.sort, cpu.sort, reference.sort)
+_list = Backends(dynamic_kernels.list_on_cuda, dynamic_kernels.list_on_cpu, reference.sort)
 _merge = Backends(cuda.merge, cpu.merge, reference.merge)
 _update = Backends(cuda.update, cpu.update, reference.update)
 
@@ -126,9 +130,13 @@ def differentiate_weights(
 def sort(
     indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None, spec: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Sorts a batch by table and row. The result, a `Sorted`, shares no memory with the caller's buffers."""
+    """Sorts a batch by table and row. The result, a `Sorted`, shares no memory with the caller's buffers.
+
+    A located batch has no lasting rows yet, so it is only listed by table, as raw entries.
+    """
     result = meta.sort(indices, offsets, per_sample_weights, spec)
-    _sort(indices.device, Layout.of(spec), Lookups.of(indices, offsets, per_sample_weights), Sorted(*result))
+    backends = _list if indices.ndim == 2 else _sort
+    backends(indices.device, Layout.of(spec), Lookups.of(indices, offsets, per_sample_weights), Sorted(*result))
     return result
 
 
@@ -150,6 +158,8 @@ def norm(gradient: list[Tensor], spec: str, order: float) -> Tensor:
 @planned
 def _measure_rows(gradient: list[Tensor], spec: str, order: float) -> Tensor:
     measures = meta.norm(gradient, spec, order).new_zeros(gradient[1].shape[0] + 1)
+    if (lookups := Sorted(*gradient[1:4])).raw:
+        gradient = [gradient[0], *dynamic.group(Layout.of(spec), lookups), *gradient[4:]]
     target = Target(NORM_RULES[order], None, [], measures, None, None, False)
     _update(measures.device, Layout.of(spec), _gradient(gradient), target, None)
     return measures
@@ -213,13 +223,15 @@ def for_owner(layout: Layout, output_grad: Tensor, lookups: Sequence[Tensor]) ->
     grad = grad.reshape(rows, run * width)
     if run == features:
         return [grad, *lookups]
-    ids, positions = lookups[0].unbind(1)
-    entries = torch.stack([ids, positions // run * features + positions % run + first], 1)
+    ids, positions, *raw = lookups[0].unbind(1)
+    entries = torch.stack([ids, positions // run * features + positions % run + first, *raw], 1)
     return [F.pad(grad, (left, owner.width - left - run * width)), entries, *lookups[1:]]
 
 
 def add_gradient(dense: Tensor, gradient: list[Tensor], spec: str) -> None:
     """Adds a gradient to a tensor that is laid out like the weight: that is SGD with a rate of -1."""
+    if Sorted(*gradient[1:4]).raw:
+        raise dense_gradient_error(Layout.of(spec))
     settings = new_settings(dense.device)
     settings[SETTINGS.index("lr")].fill_(-1)
     update_(dense, [dense.new_zeros(2, dtype=torch.int64)], gradient, settings, Layout.of(spec).unscaled, "SGD", False)

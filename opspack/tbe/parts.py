@@ -149,7 +149,7 @@ class Sum:
         """Reduces the parts if, with those just `added`, they have outgrown the tables, as when nothing ever steps."""
         self._bytes += _size(added.parts)
         outgrown = self.parts and self._passes > _FREE_PASSES and self._bytes > 4 * Layout.of(self.spec).numel
-        if outgrown and self.spec not in CLAMPED.values():
+        if outgrown and self.spec not in CLAMPED.values() and not Layout.of(self.spec).dynamic:
             self.reduce_()
 
     def reduce_(self) -> "Sum":

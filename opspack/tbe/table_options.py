@@ -1,4 +1,4 @@
-"""Keeps other optimizers from ignoring a table's `lr_scale` or `trainable`, since they see one flat weight."""
+"""Keeps other optimizers from ignoring a table's options, such as `lr_scale`, since they see one flat weight."""
 
 import functools
 from typing import Any
@@ -8,12 +8,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from opspack.runtime import private
 from opspack.tbe.gradient import RowGradient
-from opspack.tbe.layout import SPEC_ATTRIBUTE, Layout
+from opspack.tbe.layout import SPEC_ATTRIBUTE, DynamicTable, Layout
 
 
 def watch(layout: Layout) -> None:
     """Until a table has such an option, nobody's optimizer pays for the hook."""
-    if any(table.lr_scale != 1 or not table.trainable for table in layout.tables):
+    if any(table.lr_scale != 1 or not table.trainable for table in layout.tables) or layout.dynamic:
         _register_hook()
 
 
@@ -37,6 +37,8 @@ def keep_table_options(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 @private.called_while_tracing
 def _problem(spec: str, decays: bool) -> str:
     for table in Layout.of(spec).tables:
+        if isinstance(table, DynamicTable):
+            return f"cannot train a module with the dynamic table {table.name!r}; use opspack.optim"
         if table.trainable and table.lr_scale != 1:
             return f"would ignore lr_scale={table.lr_scale} of table {table.name!r}; use opspack.optim"
         if decays and not table.trainable:

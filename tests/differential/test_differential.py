@@ -14,12 +14,13 @@ from opspack.jagged.kernels import matmul
 from opspack.runtime import dispatch
 from tests.attention.conftest import interpret
 from tests.conftest import CUDA
-from tests.differential import attention, embeddings, jagged, quantized, sparse, transfer
+from tests.differential import attention, dynamic, embeddings, jagged, quantized, sparse, transfer
 from tests.differential.draws import DRAWS_PER_STYLE, Draw
 from tests.differential.harness import Call, compare
 from tests.jagged.conftest import interpreted_tiles
 
-CASES = {**embeddings.CASES, **jagged.CASES, **attention.CASES, **sparse.CASES, **transfer.CASES, **quantized.CASES}
+FAMILIES = embeddings, dynamic, jagged, attention, sparse, transfer, quantized
+CASES = {name: case for family in FAMILIES for name, case in family.CASES.items()}
 """A key is the public names that the case covers and then its variant, joined by dashes."""
 
 BUDGETS = {"cpu": 2**17, "emulated": 2**14, "cuda": 2**18}

@@ -13,6 +13,7 @@ from opspack.runtime import descriptors
 from opspack.runtime.faults import slot
 from opspack.runtime.fields import Fields
 from opspack.runtime.sources import Define, constants
+from opspack.tbe.dynamic.layout import MapLayout
 from opspack.tbe.faults import first_code
 from opspack.tbe.kernels.records import Cache, Gradient, Lookups, Sorted, Target
 from opspack.tbe.layout import Layout
@@ -78,7 +79,7 @@ def batch_size(layout: Layout, offsets: Tensor) -> int:
 
 def lookup_fields(layout: Layout, lookups: Lookups, reporting: bool) -> dict[str, Fields]:
     """`layout` and `lookups`, with which most structs begin. Only the forward is `reporting`, so a fault shows once."""
-    indices, offsets, weights = lookups
+    indices, offsets, weights = lookups[:3]
     reporting = reporting and not layout.uses  # Packing has checked those.
     device, checks_ids = indices.device, reporting and layout.bounds != "ignore"
     return {
@@ -110,6 +111,7 @@ def sort_macros(layout: Layout, lookups: Lookups) -> dict[str, Define]:
         "POOLED": layout.pooled,
         "PADDED": layout.reads_padding,
         "UNIT": layout.unit,
+        "SOURCED": lookups.sources is not None,
         **lookup_macros(layout, lookups),
     }
 
@@ -121,7 +123,7 @@ def _lr_scales(layout: Layout) -> bytes:
     return b"" if set(scales) == {1} else array("f", scales).tobytes()
 
 
-def _cache_fields(cache: Cache | None) -> Fields:
+def cache_fields(cache: Cache | None) -> Fields:
     return {} if cache is None else {"cache": cache.fields()}
 
 
@@ -130,7 +132,18 @@ def reader_fields(
 ) -> Fields:
     """`LookupArgs` of `lookup.h`."""
     fields = lookup_fields(layout, lookups, reporting=grad is None)
-    return {**fields, "weight": weight, "output": output, "weights_grad": grad, "split": 0, **_cache_fields(cache)}
+    own = {"weight": weight, "output": output, "weights_grad": grad, "split": 0, **cache_fields(cache)}
+    return {**fields, **own, **({} if lookups.located is None else {"shapes": shapes_address(layout, weight.device)})}
+
+
+def shapes_address(layout: Layout, device: torch.device) -> int:
+    """Of each table's `MapShape`."""
+    return descriptors.address(device, MapLayout.of(layout).shapes)
+
+
+def source_fields(lookups: Lookups) -> Fields:
+    """What a sort's struct ends with."""
+    return {} if lookups.sources is None else {"sources": lookups.sources}
 
 
 def sorted_fields(lookups: Sorted) -> Fields:
@@ -172,7 +185,7 @@ def update_fields(layout: Layout, gradient: Gradient, target: Target, cache: Cac
         "settings": target.settings,
         "counters": target.counters,
         "lr_scales": descriptors.address(grad.device, _lr_scales(layout)) if _lr_scales(layout) else None,
-        **_cache_fields(cache),
+        **cache_fields(cache),
     }
 
 

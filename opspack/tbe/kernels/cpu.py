@@ -21,6 +21,7 @@ def _read_rows(
 ) -> None:
     fields = arguments.reader_fields(layout, lookups, weight, output, grad, cache)
     macros: dict[str, Define] = {"WEIGHT": weight.dtype, "OUTPUT": output.dtype, "CACHED": cache is not None}
+    macros["FRESH"] = lookups.located is not None
     cpu.kernel("tbe/lookup.cpp", name, fields, **macros, **arguments.lookup_macros(layout, lookups))()
 
 
@@ -43,12 +44,14 @@ def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
         "sorted": arguments.sorted_fields(result),
         "spare_entries": result.entries.new_empty(result.entries.shape),
         "spare_scales": result.scales.new_empty(result.scales.shape),
+        **arguments.source_fields(lookups),
     }
     cpu.kernel("tbe/sort.cpp", "tbe_sort", fields, **arguments.sort_macros(layout, lookups))()
 
 
 def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> None:
-    cpu.kernel("tbe/merge.cpp", "tbe_merge", arguments.merge_fields(first, second, source_shift, merged))()
+    fields = arguments.merge_fields(first, second, source_shift, merged)
+    cpu.kernel("tbe/merge.cpp", "tbe_merge", fields, RAW=merged.raw)()
 
 
 def update(layout: Layout, gradient: Gradient, target: Target, cache: Cache | None) -> None:

@@ -63,12 +63,12 @@ def _vectors(wanted: frozenset[int], element_size: int, aligned: bool) -> int:
     return sum({min(vector, 16 // element_size) for vector in wanted}) if aligned else 1
 
 
-class _Workspace:
+class Workspace:
     """One allocation, with a region of so many bytes for each name. Hold it until the launches are queued."""
 
     def __init__(self, like: Tensor, **sizes: int) -> None:
-        self._memory = like.new_empty(sum(sizes.values()) + 128 * len(sizes), dtype=torch.uint8)
-        start, self.regions = self._memory.data_ptr(), {}
+        self.memory = like.new_empty(sum(sizes.values()) + 128 * len(sizes), dtype=torch.uint8)
+        start, self.regions = self.memory.data_ptr(), {}
         for name, size in sizes.items():
             self.regions[name] = start
             start = start + size + -size % 128
@@ -104,6 +104,7 @@ def _read_rows(
         OUTPUT=output.dtype,
         VECTORS=_vectors(shape.row_vectors, weight.element_size(), weight.data_ptr() % 16 == 0),
         CACHED=cache is not None,
+        FRESH=lookups.located is not None,
         OUTPUT_VECTOR=shape.output_vector,
         **arguments.lookup_macros(layout, lookups),
     )(blocks, threads, split=split)
@@ -165,7 +166,7 @@ def sorter(layout: Layout, lookups: Lookups, result: Sorted) -> Callable[[], Non
     pass_bytes = 4 * _SORT.kBins * bundles
     counts = {"extents": 16 * blocks, "tile_counts": 2 * _SORT.kBins * blocks, "bundle_counts": passes * pass_bytes}
     spares = {"entries": result.entries.nbytes, "scales": result.scales.nbytes}
-    workspace = _Workspace(result.entries, **spares, **({} if small else counts))
+    workspace = Workspace(result.entries, **spares, **({} if small else counts))
     fields = {
         **arguments.lookup_fields(layout, lookups, reporting=False),
         "sorted": arguments.sorted_fields(result),
@@ -173,6 +174,7 @@ def sorter(layout: Layout, lookups: Lookups, result: Sorted) -> Callable[[], Non
         **{name: workspace.regions.get(name) for name in counts},
         "bundle_bits": bundle_bits,
         "pass_number": 0,
+        **arguments.source_fields(lookups),
     }
     macros = {"SMALL": small, **arguments.sort_macros(layout, lookups)}
     kernels = {
@@ -199,7 +201,7 @@ def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
 def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> None:
     fields = arguments.merge_fields(first, second, source_shift, merged)
     blocks = ceil_div(merged.entries.shape[0] + merged.segments.shape[0], _MERGE.kThreads)
-    cuda.kernel(merged.entries.device, "tbe/merge.cu", "tbe_merge", fields)(blocks, _MERGE.kThreads)
+    cuda.kernel(merged.entries.device, "tbe/merge.cu", "tbe_merge", fields, RAW=merged.raw)(blocks, _MERGE.kThreads)
 
 
 def _aligned(layout: Layout, grad: Tensor) -> Tensor:
@@ -228,7 +230,7 @@ def update(layout: Layout, gradient: Gradient, target: Target, cache: Cache | No
     ample = maximum(2 * _SLICE * count // _UPDATE.kChunk + 1, 2 * _UPDATE_WANTED_CHUNKS * min(shape.widest, 1024))
     room = minimum(2 * shape.widest * chunks, ample)
     floats = room + 2 * shape.table_dims + 8 * tables
-    workspace = _Workspace(grad, step=64, chunks=16 * (tables + 1), tickets=4 * chunks, partials=4 * floats)
+    workspace = Workspace(grad, step=64, chunks=16 * (tables + 1), tickets=4 * chunks, partials=4 * floats)
     fields = {
         "u": arguments.update_fields(layout, gradient, target, cache),
         **workspace.regions,

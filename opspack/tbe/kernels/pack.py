@@ -18,7 +18,7 @@ from opspack.tbe.layout import Layout
 
 _C = constants("tbe/pack.cu")
 _FORM = descriptors.Record(
-    "tbe/pack.h", "Form", rows="I", padding="i", wide_ids="B", wide_offsets="B", mean="B", unused="B"
+    "tbe/pack.h", "Form", rows="I", padding="i", wide_ids="B", wide_offsets="B", mean="B", raw="B"
 )
 _NO_INPUT = dict.fromkeys(["ids", "count", "stride", "offsets", "weights"], 0)
 
@@ -39,7 +39,7 @@ def _forms(layout: Layout, inputs: list[Input]) -> bytes:
             wide_ids=ids.dtype == torch.int64,
             wide_offsets=offsets is not None and offsets.dtype == torch.int64,
             mean=use.pooling == "mean",
-            unused=0,
+            raw=use.table in layout.dynamic,
         )
         for use, (ids, offsets, _) in zip(layout.uses, inputs, strict=True)
     )
@@ -72,7 +72,8 @@ def _launches(layout: Layout, inputs: list[Input], batch: int, result: Lookups) 
 
 
 def _macros(layout: Layout, result: Lookups) -> dict[str, Define]:
-    return {"POOLED": layout.pooled, "WEIGHTED": result.weights is not None, "MEAN": layout.has_means}
+    weighted = result.weights is not None
+    return {"POOLED": layout.pooled, "WEIGHTED": weighted, "MEAN": layout.has_means, "INDEX": result.indices.dtype}
 
 
 def _on_cpu(layout: Layout, inputs: list[Input], batch: int, result: Lookups) -> None:
@@ -104,7 +105,7 @@ def _reference(layout: Layout, inputs: list[Input], batch: int, result: Lookups)
         else:
             begin, end = int(offsets[0]), int(offsets[-1])
         ids = ids[begin:end]
-        kept = (ids >= 0) & (ids < layout.tables[use.table].rows)
+        kept = ids != -1 if use.table in layout.dynamic else (ids >= 0) & (ids < layout.tables[use.table].rows)
         if layout.bounds != "ignore" and (at := first_of(~kept & (ids != -1))) is not None:
             record.report(code + faults.BAD_ID, begin + at, int(ids[at]))
         if not layout.pooled:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from opspack.runtime import faults as record
 from opspack.tbe import faults
+from opspack.tbe.dynamic import hashing
+from opspack.tbe.dynamic.layout import FRESH
 from opspack.tbe.kernels.arguments import batch_size
 from opspack.tbe.kernels.records import Cache, Gradient, Lookups, Sorted, Target
 from opspack.tbe.layout import Layout
@@ -21,7 +23,7 @@ class _Feature(NamedTuple):
     table: int
     columns: slice
     positions: Tensor
-    rows: Tensor
+    rows: Tensor  # FRESH for an id that reads as its initial values.
     samples: Tensor
     factors: Tensor  # 1, or 1 over the bag's length.
 
@@ -49,6 +51,8 @@ def _features(layout: Layout, lookups: Lookups, reporting: bool = False) -> Iter
         positions = offsets[number * batch] + torch.arange(len(samples), device=indices.device)
         ids = indices[positions]
         good = (ids >= 0) & (ids < layout.tables[table].rows)
+        if lookups.located is not None:
+            good |= ids == FRESH
         if reporting and layout.bounds != "ignore" and (at := first_of(~good & (ids != -1))) is not None:
             record.report(code + faults.BAD_ID + table, int(positions[at]), int(ids[at]))
             reporting = False
@@ -67,6 +71,15 @@ def _scales(lookups: Lookups, feature: _Feature) -> Tensor:
     return feature.factors if lookups.weights is None else feature.factors * lookups.weights[feature.positions]
 
 
+def _read(layout: Layout, lookups: Lookups, feature: _Feature, tables: list[Tensor]) -> Tensor:
+    rows = tables[feature.table][feature.rows.clamp(min=0)]
+    if lookups.located is not None and feature.table in layout.dynamic:
+        fresh = feature.rows == FRESH
+        ids = hashing.joined(*lookups.located[1:, feature.positions[fresh]])
+        rows[fresh] = hashing.initial_rows(layout.dynamic[feature.table], ids).to(rows.dtype)
+    return rows
+
+
 def _sum_by(index: Tensor, values: Tensor, count: int) -> Tensor:
     # A running sum in fp32 would lose digits on a hot row.
     values = values if values.device.type == "mps" else values.double()
@@ -83,7 +96,7 @@ def forward(
     tables = layout.split(weight.detach())
     output.zero_()
     for feature in _features(layout, lookups, reporting=True):
-        rows = tables[feature.table][feature.rows]
+        rows = _read(layout, lookups, feature, tables)
         if layout.pooled:
             terms = rows.float() * _scales(lookups, feature)[:, None]
             output[:, feature.columns] = _sum_by(feature.samples, terms, len(output))
@@ -97,12 +110,13 @@ def weights_grad(
     _bypass(cache)
     tables = layout.split(weight.detach())
     for feature in _features(layout, lookups):
-        products = tables[feature.table][feature.rows].float() * output_grad[feature.samples, feature.columns].float()
+        rows = _read(layout, lookups, feature, tables)
+        products = rows.float() * output_grad[feature.samples, feature.columns].float()
         result[feature.positions] = products.sum(1) * feature.factors
 
 
 def _write_sorted(result: Sorted, tables: Tensor, entries: Tensor, scales: Tensor) -> None:
-    order = (tables << 32 | entries[:, 0]).argsort(stable=True)
+    order = (tables if result.raw else tables << 32 | entries[:, 0]).argsort(stable=True)
     result.entries.zero_()[: len(order)] = entries[order]
     if result.scales.numel():
         result.scales.zero_()[: len(order)] = scales[order]
@@ -116,8 +130,11 @@ def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
         sources = f.samples * len(layout.feature_tables) + f.number if layout.pooled else f.positions
         if layout.unit:
             sources = ((f.samples if layout.pooled else f.positions) * layout.width + f.columns.start) // layout.unit
+        if lookups.sources is not None:
+            sources = lookups.sources[f.positions].long()
+        halves = () if lookups.located is None else lookups.located[1:, f.positions].long()
         trained = (f.rows != (layout.uses[f.number].padding if layout.uses else -1)) & layout.tables[f.table].trainable
-        piece = torch.full_like(f.rows, f.table), torch.stack([f.rows, sources], 1), _scales(lookups, f)
+        piece = torch.full_like(f.rows, f.table), torch.stack([f.rows, sources, *halves], 1), _scales(lookups, f)
         pieces.append([tensor[trained] for tensor in piece])
     _write_sorted(result, *map(torch.cat, zip(*pieces, strict=True)))
 
@@ -131,7 +148,11 @@ def _tables_of(lookups: Sorted) -> Iterator[tuple[int, int, Tensor, Tensor]]:
 
 def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> None:
     pieces = [
-        (torch.full_like(entries[:, 0], table), entries + entries.new_tensor([0, shift]), scales)
+        (
+            torch.full_like(entries[:, 0], table),
+            entries + entries.new_tensor([0, shift, 0, 0][: entries.shape[1]]),
+            scales,
+        )
         for lookups, shift in ((first, 0), (second, source_shift))
         for table, _, entries, scales in _tables_of(lookups)
     ]

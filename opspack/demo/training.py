@@ -19,7 +19,6 @@ from opspack.demo.data import Batch, Samples
 from opspack.runtime import cpu
 from opspack.runtime.sources import CompilerMissingError
 
-BATCH = 1024
 LEARNING_RATE = 0.02
 _CHECKPOINT_FORMAT = 1
 
@@ -37,15 +36,11 @@ def auc(scores: Tensor, clicks: Tensor) -> float:
 
 @torch.no_grad()
 def held_out_auc(model: nn.Module, samples: Samples) -> float:
-    scores = [model(*samples.batch(part)[:2]).cpu() for part in samples.held_out.split(16 * BATCH)]
+    scores = [model(*samples.batch(part)[:2]).cpu() for part in samples.held_out.split(16 * Run.batch_size)]
     return auc(torch.cat(scores), samples.clicks[samples.held_out])
 
 
-def _loss(model: nn.Module, dense: Tensor, features: dict[str, Any], clicks: Tensor) -> Tensor:
-    return F.binary_cross_entropy_with_logits(model(dense, features), clicks)
-
-
-def _compiled_loss(device: torch.device) -> Callable[..., Tensor]:
+def _compiled(loss: Callable[..., Tensor], device: torch.device) -> Callable[..., Tensor]:
     backend = "inductor"
     if device.type == "cpu":
         try:
@@ -53,26 +48,37 @@ def _compiled_loss(device: torch.device) -> Callable[..., Tensor]:
         except CompilerMissingError as error:
             warnings.warn(f"the demo runs without Inductor, because {error}", stacklevel=1)
             backend = "aot_eager"
-    return torch.compile(_loss, fullgraph=True, dynamic=True, backend=backend)
+    return torch.compile(loss, fullgraph=True, dynamic=True, backend=backend)
 
 
 class Run:
     """A model and its optimizers, which pick up from `checkpoint` if it exists."""
 
-    def __init__(self, model: nn.Module, samples: Samples, checkpoint: Path) -> None:
+    batch_size = 1024
+
+    def __init__(self, model: nn.Module, samples: Any, checkpoint: Path) -> None:
         self.model, self.samples, self.checkpoint = model.to(samples.device), samples, checkpoint
         tables = [part.weight for part in model.modules() if isinstance(part, opspack.EmbeddingDict)]
         others = [parameter for parameter in model.parameters() if not any(parameter is table for table in tables)]
         self.optimizers: list[torch.optim.Optimizer] = [torch.optim.Adagrad(others, lr=LEARNING_RATE)]
         if tables:
             self.optimizers.append(opspack.optim.Adagrad(tables, lr=LEARNING_RATE))
-        self._loss = _compiled_loss(samples.device)
+        self._loss = _compiled(self.loss, samples.device)
         self._step = opspack.graphed(self._train_step, self.optimizers) if tables else self._train_step
         self.epochs = 0
         self.rates: list[float] = []  # Samples a second, for each step.
         if checkpoint.exists():
             self._load()
             print(f"Resumed from the checkpoint of epoch {self.epochs}")
+
+    @staticmethod
+    def loss(model: nn.Module, *batch: Any) -> Tensor:
+        dense, features, clicks = batch
+        return F.binary_cross_entropy_with_logits(model(dense, features), clicks)
+
+    def report(self) -> str:
+        """How the model does on the held-out samples."""
+        return f"AUC {held_out_auc(self.model, self.samples):.4f}"
 
     def _train_step(self, batch: Batch) -> Tensor:
         loss = self._loss(self.model, *batch)
@@ -89,14 +95,15 @@ class Run:
             order = training[torch.randperm(len(training), generator=torch.Generator().manual_seed(self.epochs))]
             self.epochs += 1
             losses = []
-            for part in tqdm(order.tensor_split(-(-len(order) // BATCH)), f"Epoch {self.epochs}", leave=False):
+            for part in tqdm(
+                order.tensor_split(-(-len(order) // self.batch_size)), f"Epoch {self.epochs}", leave=False
+            ):
                 start = time.perf_counter()
                 losses.append(self._step(self.samples.batch(part)).item())
                 self.rates.append(len(part) / (time.perf_counter() - start))
             opspack.check()
             self._save()
-            score = held_out_auc(self.model, self.samples)
-            print(f"Epoch {self.epochs}: loss {statistics.fmean(losses):.4f}, held-out AUC {score:.4f}", flush=True)
+            print(f"Epoch {self.epochs}: loss {statistics.fmean(losses):.4f}, held-out {self.report()}", flush=True)
 
     def _save(self) -> None:
         draft = self.checkpoint.with_name(f"{self.checkpoint.name}.{os.getpid()}.tmp")

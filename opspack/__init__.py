@@ -35,6 +35,7 @@ from opspack.jagged import (
 )
 from opspack.jagged.batch import Jagged
 from opspack.quantized import (
+    Delta,
     FloatToFused8BitRowwiseQuantized,
     FloatToFusedNBitRowwiseQuantizedSBHalf,
     Fused8BitRowwiseQuantizedToFloatOrHalf,
@@ -42,6 +43,7 @@ from opspack.quantized import (
     QuantizedTableBatchedEmbedding,
     RowTracker,
     emb_inplace_update,
+    quantize,
 )
 from opspack.runtime.compile_caches import tag_with_sources as _tag_with_sources
 from opspack.runtime.faults import check
@@ -79,6 +81,7 @@ __version__ = "0.1.0"
 _tag_with_sources()
 
 __all__ = [
+    "Delta",
     "DynamicTable",
     "EmbeddingDict",
     "Feature",
@@ -139,6 +142,7 @@ __all__ = [
     "permute_2D_sparse_data",
     "permute_2D_sparse_data_input1D",
     "permute_pooled_embs",
+    "quantize",
     "regroup_keyed_tensor",
     "replicate",
     "segment_sum_csr",

@@ -35,6 +35,9 @@ def test_functions_and_classes():
     assert_expected_inline(
         "\n".join(public(opspack)),
         """\
+Delta(since, sequence, modules, dense)
+Delta.load(path)
+Delta.save(path)
 DynamicTable(name, rows, dim, *, init=None, lr_scale=1.0, trainable=True, eviction='lru', ttl=None, min_count=1, init_scale=0.01, seed=0)
 DynamicTable.eviction
 DynamicTable.init_scale
@@ -85,13 +88,16 @@ QuantizedTableBatchedEmbedding.dot(name, queries, ids)
 QuantizedTableBatchedEmbedding.formats
 QuantizedTableBatchedEmbedding.forward(indices, offsets, per_sample_weights=None)
 QuantizedTableBatchedEmbedding.from_float(module, formats, **options)
+QuantizedTableBatchedEmbedding.from_state_dict(state_dict, prefix='', **options)
 QuantizedTableBatchedEmbedding.load_packed(name, packed)
 QuantizedTableBatchedEmbedding.lookup(name, ids)
 QuantizedTableBatchedEmbedding.matrix(name)
+QuantizedTableBatchedEmbedding.sequence
 QuantizedTableBatchedEmbedding.table(name)
 QuantizedTableBatchedEmbedding.tables
 QuantizedTableBatchedEmbedding.update_packed_rows(name, rows, packed)
 QuantizedTableBatchedEmbedding.update_rows(name, rows, values)
+QuantizedTableBatchedEmbedding.usage
 RowGradient
 RowGradient.data
 RowGradient.data_ptr()
@@ -102,6 +108,7 @@ RowGradient.storage()
 RowGradient.to_dense(dtype=None, *, masked_grad=None)
 RowGradient.tolist()
 RowTracker(module, *, scan=False)
+RowTracker.publish(formats, *, dense=True)
 RowTracker.take(formats=None)
 Table(name, rows, dim, *, init=None, lr_scale=1.0, trainable=True)
 Table.init
@@ -184,6 +191,7 @@ permute_1D_sparse_data(permute, lengths, values, weights=None, permuted_lengths_
 permute_2D_sparse_data(permute, lengths, values, weights=None, permuted_lengths_sum=None)
 permute_2D_sparse_data_input1D(permute, lengths, values, stride, weights=None, permuted_lengths_sum=None)
 permute_pooled_embs(pooled_embs, offset_dim_list, permute_list)
+quantize(model, formats, *, device=None)
 regroup_keyed_tensor(pooled_embs, keys, lengths, groups)
 replicate(model, group=None)
 segment_sum_csr(batch_size, csr_seg, values)""",

@@ -35,7 +35,7 @@ def assert_equal(actual, expected):
 
 
 def last_weight(state):
-    return [key for key in state if not key.endswith("format")][-1]
+    return [key for key in state if not key.endswith(("format", "usage"))][-1]
 
 
 def trained(device, module=None):

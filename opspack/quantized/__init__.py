@@ -6,11 +6,14 @@ from opspack.quantized.codec import (
     Fused8BitRowwiseQuantizedToFloatOrHalf,
     FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf,
 )
+from opspack.quantized.conversion import quantize
+from opspack.quantized.delta import Delta
 from opspack.quantized.module import QuantizedTableBatchedEmbedding
 from opspack.quantized.tracker import RowTracker
 from opspack.quantized.update import emb_inplace_update
 
 __all__ = [
+    "Delta",
     "FloatToFused8BitRowwiseQuantized",
     "FloatToFusedNBitRowwiseQuantizedSBHalf",
     "Fused8BitRowwiseQuantizedToFloatOrHalf",
@@ -18,4 +21,5 @@ __all__ = [
     "QuantizedTableBatchedEmbedding",
     "RowTracker",
     "emb_inplace_update",
+    "quantize",
 ]

@@ -1,19 +1,82 @@
 """The state dict format of `QuantizedTableBatchedEmbedding`.
 
 A table has `tables.<name>.weight`, uint8 `[rows, bytes]`, and `tables.<name>.format`, int64 `[version, format, dim]`.
-The record is a tensor so that every way of saving a state dict keeps it.
+The module has `usage`, uint8 JSON of a `Usage`. These are tensors so that every way of saving a state dict keeps them.
 """
 
-from typing import Any
+import json
+import reprlib
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opspack.quantized.layout import BY_NUMBER, PackedLayout
+from opspack.quantized.layout import BY_NUMBER, DTYPES, PackedLayout
+from opspack.quantized.stamps import Stamp
 from opspack.runtime.state_dicts import memory_problem
 from opspack.tbe import checkpoint as plain
+from opspack.tbe.features import Feature
+from opspack.tbe.layout import parse_uses
 
 FORMAT_VERSION = 1
+USAGE = "usage"
+_LEAST_USAGE_BYTES = 1024
+
+
+class Usage(NamedTuple):
+    """All that it takes to build the module, and the deltas that its rows include."""
+
+    spec: str
+    features: str | None  # Those that have names.
+    output_dtype: str
+    stamp: Stamp
+
+    def encode(self) -> Tensor:
+        """It is padded, since distributed checkpoint loads only into a tensor of the same size."""
+        text = json.dumps({"version": FORMAT_VERSION, **self._asdict()}).encode()
+        padded = text.ljust(max(1 << len(text).bit_length(), _LEAST_USAGE_BYTES))
+        return torch.tensor(list(padded), dtype=torch.uint8, device="cpu")
+
+    @staticmethod
+    def decode(name: str, saved: Any) -> "Usage":
+        try:
+            fields = json.loads(bytes(saved.tolist()))
+            if not (problem := plain.version_problem(fields.pop("version"), FORMAT_VERSION)):
+                usage = Usage(**{**fields, "stamp": Stamp(*map(int, fields["stamp"]))})
+                DTYPES[usage.output_dtype], usage.reading()
+                return usage
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            problem = f"{name} cannot be read ({error}); load what a QuantizedTableBatchedEmbedding saved, unchanged"
+        raise ValueError(problem)
+
+    def named_features(self) -> dict[str, Feature]:
+        tables = PackedLayout.of(self.spec).plain.tables
+        return {
+            use.name: Feature(tables[use.table].name, use.pooling, None if use.padding < 0 else use.padding)
+            for use in parse_uses(self.features or "")
+        }
+
+    def reading(self) -> dict[str, Any]:
+        """What decides the meaning of a batch and of its result."""
+        layout = PackedLayout.of(self.spec).plain
+        if self.features is not None:
+            return {"features": list(self.named_features().items())}
+        return {"pooling": layout.pooling, "feature_table_map": [layout.tables[t].name for t in layout.feature_tables]}
+
+
+def _usage_problem(own: Usage, name: str, saved: Usage) -> str | None:
+    wanted, found = own.reading(), saved.reading()
+    cure = "build the module with QuantizedTableBatchedEmbedding.from_state_dict, or drop that entry to load anyway"
+    if wanted.keys() != found.keys():
+        return f"{name} gives {' and '.join(found)}, but this module has {' and '.join(wanted)}; {cure}"
+    for option, mine in wanted.items():
+        if (theirs := found[option]) == mine:
+            continue
+        if isinstance(mine, list) and len(mine) == len(theirs):
+            at = next(at for at in range(len(mine)) if mine[at] != theirs[at])
+            return f"{name} says that {option}[{at}] is {theirs[at]!r}, but this module has {mine[at]!r}; {cure}"
+        return f"{name} says that {option} is {reprlib.repr(theirs)}, but this module has {reprlib.repr(mine)}; {cure}"
+    return None
 
 
 def record(layout: PackedLayout, number: int) -> Tensor:
@@ -53,9 +116,12 @@ def _record_problem(layout: PackedLayout, number: int, name: str, saved: Any) ->
     return f"{name} says {got}, but this table is {format.name} with dim {dim}; build the same tables as were saved"
 
 
-def match(layout: PackedLayout, saved: dict[str, Any], prefix: str, weight: Tensor, assign: bool) -> plain.Match:
-    """Pairs the entries of a state dict with tables by name, and lists what does not fit."""
-    found, known = plain.Match(), set()
+def match(own: Usage, saved: dict[str, Any], prefix: str, weight: Tensor, assign: bool) -> tuple[plain.Match, Stamp]:
+    """Pairs the entries of a state dict with tables by name, and lists what does not fit.
+
+    `usage` may be missing, as it is from the first release's checkpoints. It counts only if the tables are the same.
+    """
+    layout, found, known, stamp = PackedLayout.of(own.spec), plain.Match(), {usage_key := prefix + USAGE}, Stamp()
     for number, table in enumerate(layout.plain.tables):
         keys = weight_key, format_key = [prefix + plain.key(table.name, part) for part in ("weight", "format")]
         known.update(keys)
@@ -74,5 +140,15 @@ def match(layout: PackedLayout, saved: dict[str, Any], prefix: str, weight: Tens
         else:
             found.tables[table.name] = saved[weight_key][:, : layout.row_bytes[number]]
     found.unexpected = [key for key in saved if key not in known]
+    if usage_key in saved and not found.errors:
+        try:
+            usage = Usage.decode(usage_key, saved[usage_key])
+        except ValueError as error:
+            found.errors.append(str(error))
+        else:
+            names = {table.name for table in PackedLayout.of(usage.spec).plain.tables}
+            if names == found.tables.keys() and not found.missing:
+                stamp = usage.stamp
+                found.errors += filter(None, [_usage_problem(own, usage_key, usage)])
     plain.check_assignment(found, weight, assign)
-    return found
+    return found, stamp

@@ -15,7 +15,7 @@ from opspack.tbe.layout import Layout
 _C = constants("quantized/formats.h")
 _ROW_ALIGNMENTS = (4, 8, 16, 32, 64, 128)
 _TABLE_ALIGNMENT = 128
-_SPARE_BYTES = 64  # After the last table, so that a vector load may reach past a row.
+_SPARE_BYTES = 64  # After the last table, so that a vector load may reach past a row. `stamps.py` uses the end.
 _SPEC_VERSION = "quantized1"
 
 
@@ -99,9 +99,10 @@ class PackedLayout:
         if version != _SPEC_VERSION or not known:
             raise ValueError(f"spec {spec[:80]!r} is not one that this release of opspack writes; upgrade opspack")
         self.spec, self.plain = spec, Layout.of(plain_spec)
+        self.row_alignment = int(alignment)
         self.formats = [FORMATS[name] for name in names.split(",")]
         self.row_bytes = [f.row_bytes(table.dim) for f, table in zip(self.formats, self.plain.tables, strict=True)]
-        self.strides = [round_up(size, int(alignment)) for size in self.row_bytes]
+        self.strides = [round_up(size, self.row_alignment) for size in self.row_bytes]
         self.starts: list[int] = []
         end = 0
         for table, stride in zip(self.plain.tables, self.strides, strict=True):

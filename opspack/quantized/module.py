@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opspack.quantized import checkpoint, codec, lookup, update
-from opspack.quantized.layout import PackedLayout, make_spec, name_output_dtype, plain_spec
+from opspack.quantized import checkpoint, codec, lookup, stamps, update
+from opspack.quantized.layout import DTYPES, PackedLayout, make_spec, name_output_dtype, plain_spec
 from opspack.quantized.packed import check_label
 from opspack.runtime.pages import prefer_huge
 from opspack.runtime.state_dicts import LoadsWhole, apart, memory_problem, separate
@@ -39,6 +39,7 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
     """
 
     weight: Tensor
+    _spelled: str | None = None  # The features, if they have names.
 
     def __init__(
         self,
@@ -92,6 +93,38 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
             target = layout.view(result.weight, number)
             for chunk in () if source.is_meta else codec.chunks(*source.shape):
                 target[chunk, :size] = codec.pack(source[chunk], format)
+        return result
+
+    @classmethod
+    def from_state_dict(
+        cls, state_dict: Mapping[str, Any], prefix: str = "", **options: Any
+    ) -> "QuantizedTableBatchedEmbedding":
+        """The module that saved the entries which start with `prefix`, such as `"embedding."`.
+
+        `options` are the constructor's, and default to the saved module's. `device` defaults to the entries'.
+        """
+        saved = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        if checkpoint.USAGE not in saved:
+            found = [key.removesuffix(checkpoint.USAGE) for key in state_dict if key.endswith(f".{checkpoint.USAGE}")]
+            cure = f"pass prefix={found[0]!r}" if found else "build the module, and call load_state_dict"
+            raise ValueError(f"state_dict has no {prefix + checkpoint.USAGE!r} to say how it is used; {cure}")
+        usage = checkpoint.Usage.decode(prefix + checkpoint.USAGE, saved[checkpoint.USAGE])
+        layout = PackedLayout.of(usage.spec)
+        plain, formats = layout.plain, layout.formats
+        defaults: dict[str, Any] = {
+            "formats": {table.name: format.name for table, format in zip(plain.tables, formats, strict=True)},
+            "bounds": plain.bounds,
+            "output_dtype": DTYPES[usage.output_dtype],
+            "device": getattr(saved.get(plain_checkpoint.key(plain.tables[0].name)), "device", None),
+            "row_alignment": layout.row_alignment,
+        }
+        kind: Callable[..., QuantizedTableBatchedEmbedding] = cls
+        if usage.features is not None:
+            kind, defaults["features"] = QuantizedEmbeddingDict, usage.named_features()
+        else:
+            defaults |= {"feature_table_map": plain.feature_tables, "pooling": plain.pooling}
+        result = kind(plain.tables, **{**defaults, **options})
+        result.load_state_dict(saved)
         return result
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
@@ -174,6 +207,22 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         """The format of each table, by name."""
         return {name: format.name for name, format in zip(self._numbers, self._layout.formats, strict=True)}
 
+    @property
+    def sequence(self) -> int | None:
+        """The number of the last `Delta` that the rows include, or `None` if they follow no tracker."""
+        stamp = stamps.read(self.weight)
+        return stamp.sequence if stamp.origin else None
+
+    @property
+    def usage(self) -> Tensor:
+        """The state dict's entry of that name."""
+        return self._usage.encode()
+
+    @property
+    def _usage(self) -> checkpoint.Usage:
+        dtype = name_output_dtype(self.output_dtype)
+        return checkpoint.Usage(self._spec, self._spelled, dtype, stamps.read(self.weight))
+
     def extra_repr(self) -> str:
         plain, formats = self._layout.plain, self.formats
         shown = [f"{table.name}: {table.rows} x {table.dim} {formats[table.name]}" for table in plain.tables[:4]]
@@ -224,9 +273,11 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        usage = self.usage  # First, since a stamp may be older than the rows, but never newer.
         for name in self._numbers:
             for part, entry in self._entries(name).items():
                 destination[prefix + plain_checkpoint.key(name, part)] = entry if keep_vars else separate(entry)
+        destination[prefix + checkpoint.USAGE] = usage
 
     def _load_from_state_dict(
         self,
@@ -243,7 +294,7 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         # Distributed checkpoint passes a module's own buffers back to it, beside the saved ones.
         saved = {key: value for key, value in state_dict.items() if key.startswith(prefix) and value is not self.weight}
         assign = local_metadata.get("assign_to_params_buffers", False)
-        found = checkpoint.match(self._layout, saved, prefix, self.weight, assign)
+        found, stamp = checkpoint.match(self._usage, saved, prefix, self.weight, assign)
         missing_keys += found.missing
         unexpected_keys += found.unexpected
         error_msgs += found.errors
@@ -252,7 +303,9 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         if assign:  # The tables share one buffer, so it takes the checkpoint's device, and then copies.
             device, _ = plain_checkpoint.assigned(found, self.weight)
             self.weight = _allocate(self._layout.size, device) if self.weight.is_meta else self.weight.to(device)
+        stamps.write(self.weight, stamps.Stamp())
         self._fill(found.tables)
+        stamps.write(self.weight, stamp)
 
     def _fill(self, tables: dict[str, Tensor]) -> None:
         copies = apart([(self.table(name), packed) for name, packed in tables.items()])
@@ -266,6 +319,8 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
 
 class QuantizedEmbeddingDict(QuantizedTableBatchedEmbedding):
     """What `from_float` makes of an `EmbeddingDict`."""
+
+    _spelled: str
 
     def __init__(
         self,

@@ -1,11 +1,13 @@
 """`RowTracker`."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from opspack.quantized import codec
+from opspack.quantized import codec, conversion, stamps
+from opspack.quantized.delta import Delta, ModuleChanges, TableChanges
 from opspack.quantized.layout import Format, choose_formats
 from opspack.quantized.packed import label
 from opspack.tbe import observers
@@ -13,6 +15,8 @@ from opspack.tbe.base import TableModule
 from opspack.tbe.host import placement, row_cache
 from opspack.tbe.layout import Layout
 from opspack.transfer.host_memory import wait_for
+
+_Changes = dict[str, tuple[Tensor, Tensor]]
 
 
 class RowTracker:
@@ -22,32 +26,72 @@ class RowTracker:
     a CUDA graph has captured a tracked step, keep the tracker as long as the graph.
 
     Args:
-        module: the trained module.
-        scan: whether `take` reads all rows and compares their checksums, to find writes that torch does not report:
-            through `.data` or NumPy, or by a graph's replay. That takes 5 bytes for each row on the module's device,
-            and not 1.
+        module: the trained module, or a model that holds some.
+        scan: whether `take` and `publish` read all rows and compare their checksums, to find writes that torch does
+            not report: through `.data` or NumPy, or by a graph's replay. That takes 5 bytes for each row on the
+            module's device, and not 1.
     """
 
-    def __init__(self, module: TableModule, *, scan: bool = False) -> None:
-        if not isinstance(module, TableModule):
-            raise TypeError(
-                f"module must be a TableBatchedEmbedding or an EmbeddingDict, got {type(module).__name__}; "
-                "pass the trained one"
-            )
-        self._module, self._layout, weight = module, module._layout, module.weight
-        self._changed = observers.ChangedRows(weight, self._layout)
-        with observers.exclusive(weight):
-            self._checksums = _checksums(self._layout, _settle(weight)) if scan else None
-            wait_for(weight.device)
+    def __init__(self, module: nn.Module, *, scan: bool = False) -> None:
+        self._modules = conversion.trained_modules("module", module)
+        self._model = conversion.unwrapped(module)
+        self._followers = {path: _Follower(own, scan) for path, own in self._modules.items()}
+        self._since = stamps.start(self._modules.values())
+
+    def publish(self, formats: str | Mapping[str, str], *, dense: bool = True) -> Delta:
+        """What has changed since the last call, for copies that `opspack.quantize` made after the tracker was.
+
+        This waits for the GPU, and other threads' updates of tables wait for it. If it raises, the next call covers
+        those changes too.
+
+        Args:
+            formats: those of the served copies.
+            dense: whether to include all of the model's other parameters and buffers.
+        """
+        chosen, modules = conversion.share_out(self._modules, formats), {}
+        with contextlib.ExitStack() as stack:
+            for path, follower in self._followers.items():
+                changes, tables = stack.enter_context(follower.taking(chosen[path])), {}
+                for name, (rows, packed) in changes.items():
+                    tables[name] = TableChanges(rows.cpu(), packed.detach().cpu(), rows.new_empty(0, device="cpu"))
+                modules[path] = ModuleChanges(stamps.of(follower.module).origin, chosen[path], tables)
+            weights = conversion.dense_entries(self._model) if dense else {}
+            weights = {name: value.to("cpu", copy=True) for name, value in weights.items()}
+            delta = Delta(self._since, stamps.advance(self._modules.values()), modules, weights)
+        self._since = delta.sequence
+        return delta
 
     def take(self, formats: str | Mapping[str, str] | None = None) -> dict[str, tuple[Tensor, Tensor]]:
         """The rows that have changed since the last call: for each table that has any, their numbers and their values.
 
         The values are for `update_rows`. Given the `formats` of the served copy, they are packed instead, for
         `update_packed_rows`, and so are smaller. This waits for the GPU, and other threads' updates wait for it. If it
-        raises, the next call returns those rows too.
+        raises, the next call returns those rows too. To `publish`, a call counts as a delta that was lost.
         """
-        layout, weight = self._layout, self._module.weight
+        if len(self._followers) > 1:
+            raise ValueError(
+                f"this tracker follows {len(self._followers)} embedding modules, but take() has the tables of one; "
+                "call publish(), or make a tracker for each"
+            )
+        with next(iter(self._followers.values())).taking(formats) as changes:
+            self._since = stamps.advance(self._modules.values())
+        return changes
+
+
+class _Follower:
+    """The changed rows of one module."""
+
+    def __init__(self, module: TableModule, scan: bool) -> None:
+        self.module, self.layout, weight = module, module._layout, module.weight
+        self._changed = observers.ChangedRows(weight, self.layout)
+        with observers.exclusive(weight):
+            self._checksums = _checksums(self.layout, _settle(weight)) if scan else None
+            wait_for(weight.device)
+
+    @contextlib.contextmanager
+    def taking(self, formats: str | Mapping[str, str] | None) -> Iterator[_Changes]:
+        """If the block raises, they still count as changed."""
+        layout, weight = self.layout, self.module.weight
         chosen = [None] * len(layout.tables) if formats is None else choose_formats(layout, formats)
         taken = None
         try:
@@ -57,7 +101,7 @@ class RowTracker:
                 changes = _read(layout, weight, taken, chosen)
                 flags.zero_()
                 wait_for(weight.device)  # The next update may be on another stream.
-            return changes
+                yield changes
         except BaseException:
             if taken is not None:
                 with observers.exclusive(weight):
@@ -67,13 +111,13 @@ class RowTracker:
     def _flags(self, weight: Tensor) -> Tensor:
         """Each piece of evidence becomes flags before it is dropped, so an interrupt loses none."""
         if weight is not self._changed.weight():
-            changed = observers.ChangedRows(weight, self._layout)
+            changed = observers.ChangedRows(weight, self.layout)
             changed.note(weight, None)
             self._changed = changed
         flags = self._changed.flags(weight)
         settled = _settle(weight)  # Second, so that it waits for every write that the flags count.
         if self._checksums is not None:
-            checksums = _checksums(self._layout, settled)
+            checksums = _checksums(self.layout, settled)
             flags |= self._checksums.is_meta or checksums != self._checksums.to(weight.device)
             self._checksums = checksums
         return flags
@@ -99,9 +143,7 @@ def _checksums(layout: Layout, weight: Tensor) -> Tensor:
     return result
 
 
-def _read(
-    layout: Layout, weight: Tensor, flags: Tensor, formats: Sequence[Format | None]
-) -> dict[str, tuple[Tensor, Tensor]]:
+def _read(layout: Layout, weight: Tensor, flags: Tensor, formats: Sequence[Format | None]) -> _Changes:
     changes, stored = {}, placement.on_host(weight)
     for number, (own, format) in enumerate(zip(layout.split_rows(flags), formats, strict=True)):
         if len(rows := own.nonzero()[:, 0].to(stored.device)):

@@ -178,6 +178,18 @@ MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 members = operator.attrgetter("_modules", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks")
 """The dicts of a module that decide what a call does."""
 
+
+def has_hooks_around(module: nn.Module) -> bool:
+    """Whether any runs around its forward."""
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Its own parameters and persistent buffers."""
+    buffers = {name: own for name, own in module._buffers.items() if name not in module._non_persistent_buffers_set}
+    return {name: own for name, own in {**module._parameters, **buffers}.items() if own is not None}
+
+
 # Optimizers, and DistributedDataParallel.
 
 LAST_RATES = "_last_lr"

@@ -5,7 +5,7 @@ import os
 import secrets
 import stat
 from collections.abc import Iterator, Sequence
-from io import BufferedReader
+from io import BufferedReader, BufferedWriter
 from math import prod
 
 import torch
@@ -20,7 +20,14 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def write(path: Path, tensor: Tensor) -> None:
-    """Writes a contiguous CPU tensor. Whatever happens, `path` holds either its old contents or all of the new."""
+    """Writes a contiguous CPU tensor."""
+    with replacing(path) as file:
+        file.write(as_bytes(tensor).numpy().data)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BufferedWriter]:
+    """Whatever happens, `path` holds either its old contents or all that the block writes."""
     target = os.path.realpath(path)  # Write through a link, as open() would.
     if os.path.exists(target) and not os.path.isfile(target):
         raise ValueError(f"path {os.fspath(path)!r} is not a regular file, so it cannot be replaced; name a file")
@@ -30,7 +37,7 @@ def write(path: Path, tensor: Tensor) -> None:
         with open(draft, "xb") as file:
             with contextlib.suppress(OSError):  # No old file, or no modes on this file system.
                 os.chmod(draft, stat.S_IMODE(os.stat(target).st_mode))
-            file.write(as_bytes(tensor).numpy().data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)

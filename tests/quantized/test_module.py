@@ -87,7 +87,7 @@ def test_state_dict_loads_by_name(device):
     assert list(state)[:2] == ["0.tables.type.weight", "0.tables.type.format"]
     assert state["0.tables.items.format"].tolist() == [1, 3, 7]
     for start in device, "meta":
-        loaded = QuantizedTableBatchedEmbedding(tables[::-1], names, device=start)
+        loaded = QuantizedTableBatchedEmbedding(tables[::-1], names, [4, 3, 2, 1, 0], device=start)
         torch.nn.Sequential(loaded).load_state_dict(state, assign=start == "meta")
         assert plain.same(map(loaded.table, names), map(saved.table, names))
 

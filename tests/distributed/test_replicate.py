@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import opspack
 from opspack.tbe import gradient
-from tests.distributed import refusals  # noqa: F401  (it adds scenarios)
+from tests.distributed import dynamic, refusals  # noqa: F401  (they add scenarios)
 from tests.distributed.models import Model
 from tests.distributed.scenarios import SCENARIOS
 

@@ -6,6 +6,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from opspack.meta.tbe import _expect, _expect_contiguous, output_shape
 from opspack.quantized.layout import DTYPES, PackedLayout
+from opspack.runtime.integers import pin
 from opspack.tbe.layout import FLOATS
 
 _BYTES = (torch.uint8,)
@@ -61,6 +62,8 @@ def lookup(
 ) -> Tensor:
     layout = PackedLayout.of(spec)
     _check_weight(weight, layout)
+    if layout.plain.dynamic:  # Only training has located indices.
+        _expect("indices", indices, _INTEGERS, (None,), weight.device)
     shape = output_shape(layout.plain, indices, offsets, per_sample_weights, weight.device)
     return weight.new_empty(shape, dtype=_dtype("output_dtype", output_dtype))
 
@@ -84,6 +87,18 @@ def write_rows(weight: Tensor, rows: Tensor, values: Tensor, spec: str, table: i
             f"packed has rows of {values.shape[1]} bytes, but table {name!r} ({layout.formats[table].name}, dim {dim}) "
             f"has {layout.row_bytes[table]}; pack the rows in that format"
         )
+
+
+def check_owners(rows: Tensor, ids: Tensor, device: torch.device) -> None:
+    _expect("rows", rows, _INTEGERS, (None,), device)
+    _expect("ids", ids, _INTEGERS, (rows.shape[0],), device)
+
+
+def write_ids(weight: Tensor, rows: Tensor, values: Tensor, ids: Tensor, spec: str, table: int, packed: bool) -> None:
+    write_rows(weight, rows, values, spec, number := pin(table), packed)
+    check_owners(rows, ids, weight.device)
+    if number not in PackedLayout.of(spec).plain.dynamic:
+        raise ValueError(f"table {number} is not dynamic; call quantized_write_rows_ for it")
 
 
 def emb_inplace_update(

@@ -33,7 +33,8 @@ class _Recording(TorchDispatchMode):
         undeclared = [given.get("running_mean"), given.get("running_var")]
         self.overwritten += [(t.data, t.detach().clone()) for t in tree_leaves([written, undeclared]) if t is not None]
         result = op(*args, **kwargs)
-        outputs = [] if written else [t.data for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
+        in_place = written and all(own.alias_info for own in op._schema.returns)
+        outputs = [] if in_place else [t.data for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
         if written or (outputs and not (op.is_view and torch._C._is_alias_of(outputs[0], args[0]))):
             self.calls.append((op, *tree_map_only(torch.Tensor, lambda t: t.data, (args, kwargs)), outputs))
         return result

@@ -85,6 +85,7 @@ Jagged.weights
 QuantizedTableBatchedEmbedding(tables, formats, feature_table_map=None, pooling='sum', bounds='raise', output_dtype=torch.float32, device=None, *, row_alignment=4)
 QuantizedTableBatchedEmbedding.dequantize(name, dtype=torch.float32)
 QuantizedTableBatchedEmbedding.dot(name, queries, ids)
+QuantizedTableBatchedEmbedding.entries(name)
 QuantizedTableBatchedEmbedding.formats
 QuantizedTableBatchedEmbedding.forward(indices, offsets, per_sample_weights=None)
 QuantizedTableBatchedEmbedding.from_float(module, formats, **options)
@@ -95,8 +96,8 @@ QuantizedTableBatchedEmbedding.matrix(name)
 QuantizedTableBatchedEmbedding.sequence
 QuantizedTableBatchedEmbedding.table(name)
 QuantizedTableBatchedEmbedding.tables
-QuantizedTableBatchedEmbedding.update_packed_rows(name, rows, packed)
-QuantizedTableBatchedEmbedding.update_rows(name, rows, values)
+QuantizedTableBatchedEmbedding.update_packed_rows(name, rows, packed, ids=None)
+QuantizedTableBatchedEmbedding.update_rows(name, rows, values, ids=None)
 QuantizedTableBatchedEmbedding.usage
 RowGradient
 RowGradient.data
@@ -243,6 +244,7 @@ opspack::masked_index_select_(Tensor(a0!) dst, Tensor indices, Tensor values, Te
 opspack::offsets_range(Tensor offsets, SymInt size) -> Tensor
 opspack::quantize_rows(Tensor input, SymInt bits, str header, bool header_last) -> Tensor
 opspack::quantized_lookup(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, str spec, str output_dtype) -> Tensor
+opspack::quantized_write_ids_(Tensor(a0!) weight, Tensor rows, Tensor values, Tensor ids, str spec, SymInt table, bool packed) -> ()
 opspack::quantized_write_rows_(Tensor(a0!) weight, Tensor rows, Tensor values, str spec, SymInt table, bool packed) -> ()
 opspack::sparse_bounds_check_(Tensor rows_per_table, Tensor(a1!) indices, Tensor(a2!) offsets, SymInt check_mode, Tensor(a4!) warning, Tensor? batch_offsets) -> ()
 opspack::sparse_bucketize(Tensor lengths, Tensor indices, Tensor? weights, Tensor block_sizes, Tensor? batch_sizes, Tensor? boundaries, Tensor? block_counts, Tensor? keeps_ids, SymInt world, bool keeps_all_ids, bool with_positions, bool with_places) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)

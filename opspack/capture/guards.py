@@ -22,7 +22,9 @@ from opspack.capture.trees import CONSTANTS
 from opspack.optim.base import RowOptimizer
 from opspack.runtime import private
 from opspack.tbe import observers
-from opspack.tbe.layout import SPEC_ATTRIBUTE
+from opspack.tbe.dynamic.maps import MAPS_ATTRIBUTE
+from opspack.tbe.dynamic.ops import follow_writes
+from opspack.tbe.layout import SPEC_ATTRIBUTE, Layout
 
 Scheduler = torch.optim.lr_scheduler.LRScheduler
 _LIBRARIES = sys.stdlib_module_names | {"torch", "opspack", "numpy", "triton"}
@@ -72,6 +74,7 @@ class Guards:
         self._plain = {path: own for path, own in self.tensors.items() if _has_address(own)}
         self.parameters = [own for own in self.tensors.values() if own.is_leaf and own.is_floating_point()]
         self.tables = [own for own in self.tensors.values() if hasattr(own, SPEC_ATTRIBUTE)]
+        self._dynamic = [own for own in self.tables if hasattr(own, MAPS_ATTRIBUTE)]
 
     def _of_tensors(self, device: torch.device) -> dict[str, Hashable]:
         """A kernel is given the value of a number on the host, and not its address."""
@@ -89,6 +92,8 @@ class Guards:
 
     def moving(self, device: torch.device) -> dict[str, Hashable]:
         """What else chooses a graph, and can change while `hold` stays true."""
+        for weight in self._dynamic:  # A replay would not notice a write to its ids.
+            follow_writes(getattr(weight, MAPS_ATTRIBUTE), Layout.of(getattr(weight, SPEC_ATTRIBUTE)))
         ours = [own for own in self.trainers.values() if isinstance(own, RowOptimizer)]
         return {
             **self._of_tensors(device),

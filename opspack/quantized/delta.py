@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opspack.quantized import conversion, stamps, tensor_files
+from opspack.quantized import conversion, dynamic, stamps, tensor_files
 from opspack.quantized.module import QuantizedTableBatchedEmbedding
 from opspack.runtime import faults, interrupts
 
@@ -20,8 +20,10 @@ class TableChanges(NamedTuple):
     """int64 `[N]`."""
     packed: Tensor
     """uint8 `[N, bytes]`."""
+    ids: Tensor
+    """For a dynamic table, int64 `[N]`: the id that now owns each row, or -1. For another it is empty."""
     removed: Tensor
-    """int64 ids that have left the table. They go first, since one may have come back."""
+    """int64 ids that have left a dynamic table. A served copy needs only `ids`."""
 
 
 class ModuleChanges(NamedTuple):
@@ -96,13 +98,19 @@ class Delta:
             self._check(found[paths[path]], changes)
         copies = self._pair_dense(served, *next(iter(paths.items())))
         writes = [
-            (module := found[paths[path]], name, own.rows.to(module.weight.device), own.packed.to(module.weight.device))
+            (
+                module := found[paths[path]],
+                name,
+                own.rows.to(module.weight.device),
+                own.packed.to(module.weight.device),
+                own,
+            )
             for path, changes in self.modules.items()
             for name, own in changes.tables.items()
         ]
         with interrupts.Deferred(), faults.postponed():
-            for module, name, rows, packed in writes:
-                module.update_packed_rows(name, rows, packed)
+            for module, name, rows, packed, own in writes:
+                module.update_packed_rows(name, rows, packed, own.ids if len(own.ids) else None)
             for target, value in copies:
                 with torch.inference_mode(target.is_inference()), torch.no_grad():
                     target.copy_(value)
@@ -124,11 +132,12 @@ class Delta:
                     f"{subject} has {changes.formats.get(name)} rows for table {name!r}, which is {format}; "
                     "publish the formats that are served"
                 )
-        for name, (rows, packed, _) in changes.tables.items():
+        for name, (rows, packed, ids, _) in changes.tables.items():
             number = module._number(name)
             limit, size = module.tables[number].rows, module._layout.row_bytes[number]
             if packed.shape != (len(rows), size) or bool(((rows < 0) | (rows >= limit)).any()):
                 raise ValueError(f"{subject} has rows that do not fit table {name!r}; apply it as it was published")
+            dynamic.check_update(module.weight, module._layout, number, rows, ids if len(ids) else None)
 
     def _pair_dense(self, served: nn.Module, tracked_path: str, served_path: str) -> list[tuple[Tensor, Tensor]]:
         """The served model may hold the copy of the tracked one. The paths of an embedding module show where."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opspack.runtime import private
 from opspack.runtime.sources import constants
+from opspack.tbe.dynamic.layout import MapLayout
 from opspack.tbe.layout import Layout
 
 _C = constants("quantized/formats.h")
@@ -74,8 +75,6 @@ def choose_formats(layout: Layout, formats: str | Mapping[str, str]) -> list[For
 
 
 def make_spec(layout: Layout, formats: str | Mapping[str, str], row_alignment: int) -> str:
-    if layout.dynamic:
-        raise NotImplementedError("a DynamicTable cannot be quantized; serve its module in eval() mode")
     if not isinstance(row_alignment, int) or row_alignment not in _ROW_ALIGNMENTS:
         raise ValueError(f"row_alignment is {row_alignment!r}; use one of {', '.join(map(str, _ROW_ALIGNMENTS))}")
     names = ",".join(format.name for format in choose_formats(layout, formats))
@@ -108,6 +107,9 @@ class PackedLayout:
         for table, stride in zip(self.plain.tables, self.strides, strict=True):
             self.starts.append(round_up(end, _TABLE_ALIGNMENT))
             end = self.starts[-1] + table.rows * stride
+        if self.plain.dynamic:
+            self.maps_start, self.maps_bytes = round_up(end, _TABLE_ALIGNMENT), 8 * MapLayout.of(self.plain).size
+            end = self.maps_start + self.maps_bytes
         self.size = end + _SPARE_BYTES
 
     @staticmethod
@@ -119,6 +121,10 @@ class PackedLayout:
         """A table's `[rows, stride]` bytes."""
         rows, start, stride = self.plain.tables[number].rows, self.starts[number], self.strides[number]
         return flat[start : start + rows * stride].view(rows, stride)
+
+    def maps(self, flat: Tensor) -> Tensor:
+        """The bytes of the dynamic tables' maps."""
+        return flat.narrow(0, self.maps_start, self.maps_bytes)
 
     def fits(self, number: int, width: int, alignment: int = 16) -> bool:
         """Whether `width` bytes are a row of this table, as stored or padded to a power of two up to `alignment`.

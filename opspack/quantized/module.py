@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opspack.quantized import checkpoint, codec, lookup, stamps, update
+from opspack.quantized import checkpoint, codec, dynamic, lookup, stamps, update
 from opspack.quantized.layout import DTYPES, PackedLayout, make_spec, name_output_dtype, plain_spec
 from opspack.quantized.packed import check_label
 from opspack.runtime.pages import prefer_huge
@@ -40,6 +40,7 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
 
     weight: Tensor
     _spelled: str | None = None  # The features, if they have names.
+    _has_ids = False  # Whether any table is dynamic.
 
     def __init__(
         self,
@@ -54,12 +55,14 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         row_alignment: int = 4,
     ) -> None:
         super().__init__()
+        tables = [*map(dynamic.as_served, plain_layout.listed(tables))]
         plain = plain_layout.make_spec(tables, feature_table_map, pooling=pooling, kernel="auto", bounds=bounds)
         self._spec = make_spec(Layout.of(plain), formats, row_alignment)
         name_output_dtype(output_dtype)
-        self.output_dtype = output_dtype
+        self.output_dtype, self._has_ids = output_dtype, bool(self._layout.plain.dynamic)
         self._numbers = {table.name: number for number, table in enumerate(self._layout.plain.tables)}
         self.register_buffer("weight", _allocate(self._layout.size, device).zero_())
+        dynamic.clear_(self.weight, self._layout)
 
     @classmethod
     def from_float(
@@ -93,6 +96,7 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
             target = layout.view(result.weight, number)
             for chunk in () if source.is_meta else codec.chunks(*source.shape):
                 target[chunk, :size] = codec.pack(source[chunk], format)
+        dynamic.copy_ids_(result.weight, layout, module)
         return result
 
     @classmethod
@@ -166,17 +170,20 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         dtype = name_output_dtype(self.output_dtype)
         return lookup.op(weight, indices, offsets, per_sample_weights, self._spec + call, dtype)
 
-    def update_rows(self, name: str, rows: Tensor, values: Tensor) -> None:
+    def update_rows(self, name: str, rows: Tensor, values: Tensor, ids: Tensor | None = None) -> None:
         """Quantizes `[N, dim]` float `values` and writes them to `[N]` `rows` of a table, in place.
 
         Of duplicates the last wins. A bad row is an error: on the CPU nothing is written, and on CUDA it is skipped,
         and raised by a later call or by `opspack.check()`. Both tensors are moved to the tables' device.
-        """
-        symbolic.call_in_place(self, "_write", name, rows, values, False)
 
-    def update_packed_rows(self, name: str, rows: Tensor, packed: Tensor) -> None:
+        A dynamic table also takes the `ids` that now own the rows, or -1 for none. Its update waits for the GPU, and
+        has no duplicates.
+        """
+        symbolic.call_in_place(self, "_write", name, rows, values, False, ids)
+
+    def update_packed_rows(self, name: str, rows: Tensor, packed: Tensor, ids: Tensor | None = None) -> None:
         """`update_rows` for uint8 `[N, bytes]` rows that are in the table's format already."""
-        symbolic.call_in_place(self, "_write", name, rows, packed, True)
+        symbolic.call_in_place(self, "_write", name, rows, packed, True, ids)
 
     def load_packed(self, name: str, packed: Tensor) -> None:
         """Fills a table with uint8 `[rows, bytes]` as FBGEMM's inference module packs them."""
@@ -192,6 +199,14 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         """A new `[rows, dim]` tensor of the values that a table stands for."""
         layout, number = self._layout, self._number(name)
         return codec.unpack(self.table(name), layout.formats[number], layout.plain.tables[number].dim, dtype)
+
+    def entries(self, name: str) -> tuple[Tensor, Tensor]:
+        """The ids that a table holds, ascending, and the fp32 values of their rows. It waits for the GPU."""
+        layout, number = self._layout, self._number(name)
+        ids, rows = dynamic.residents(self.weight, layout, number)
+        return ids, codec.unpack(
+            self.table(name)[rows], layout.formats[number], layout.plain.tables[number].dim, torch.float32
+        )
 
     def table(self, name: str) -> Tensor:
         """A live uint8 `[rows, bytes]` view of one table. Rows are padded to a multiple of `row_alignment`."""
@@ -241,7 +256,9 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         return self
 
     def _entries(self, name: str) -> dict[str, Tensor]:
-        return {"weight": self.table(name), "format": checkpoint.record(self._layout, self._number(name))}
+        layout, number = self._layout, self._number(name)
+        own = {"weight": self.table(name), "format": checkpoint.record(layout, number)}
+        return own | dynamic.entries(self.weight, layout, number)
 
     @property
     def _layout(self) -> PackedLayout:
@@ -251,7 +268,7 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         """Dynamo traces the dict, and never the layout, which raises the error."""
         return self._numbers[name] if name in self._numbers else self._layout.plain.number(name)
 
-    def _write(self, name: str, rows: Tensor, values: Tensor, packed: bool) -> None:
+    def _write(self, name: str, rows: Tensor, values: Tensor, packed: bool, ids: Tensor | None = None) -> None:
         weight = self.weight
         for argument, tensor in ("rows", rows), ("packed" if packed else "values", values):
             if not isinstance(tensor, Tensor):
@@ -259,7 +276,9 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         if packed:
             check_label(values, self._spec, self._number(name), name)
         rows, values = rows.to(weight.device), values.detach().to(weight.device)
-        update.write_rows(weight, rows, values, self._spec, self._number(name), packed)
+        if ids is None and not self._has_ids:
+            return update.write_rows(weight, rows, values, self._spec, self._number(name), packed)
+        dynamic.update_(weight, self._layout, self._number(name), rows, values, ids, packed)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedTableBatchedEmbedding":
         """`.half()` and its like set the dtype of the output, so that it suits the layers that follow."""
@@ -269,7 +288,7 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         was_meta = self.weight.is_meta
         super()._apply(fn, recurse)
         if was_meta:
-            prefer_huge(self.weight, _HUGE_FROM)
+            dynamic.clear_(prefer_huge(self.weight, _HUGE_FROM), self._layout)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -295,6 +314,7 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         saved = {key: value for key, value in state_dict.items() if key.startswith(prefix) and value is not self.weight}
         assign = local_metadata.get("assign_to_params_buffers", False)
         found, stamp = checkpoint.match(self._usage, saved, prefix, self.weight, assign)
+        chosen = dynamic.match(found, self.weight, self._layout, saved, prefix, assign)
         missing_keys += found.missing
         unexpected_keys += found.unexpected
         error_msgs += found.errors
@@ -305,6 +325,7 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
             self.weight = _allocate(self._layout.size, device) if self.weight.is_meta else self.weight.to(device)
         stamps.write(self.weight, stamps.Stamp())
         self._fill(found.tables)
+        dynamic.load_(self.weight, self._layout, chosen)
         stamps.write(self.weight, stamp)
 
     def _fill(self, tables: dict[str, Tensor]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from opspack.quantized import codec, conversion, stamps
+from opspack.quantized import codec, conversion, dynamic, stamps
 from opspack.quantized.delta import Delta, ModuleChanges, TableChanges
 from opspack.quantized.layout import Format, choose_formats
 from opspack.quantized.packed import label
@@ -16,7 +16,7 @@ from opspack.tbe.host import placement, row_cache
 from opspack.tbe.layout import Layout
 from opspack.transfer.host_memory import wait_for
 
-_Changes = dict[str, tuple[Tensor, Tensor]]
+_Changes = dict[str, tuple[Tensor, ...]]
 
 
 class RowTracker:
@@ -52,8 +52,9 @@ class RowTracker:
         with contextlib.ExitStack() as stack:
             for path, follower in self._followers.items():
                 changes, tables = stack.enter_context(follower.taking(chosen[path])), {}
-                for name, (rows, packed) in changes.items():
-                    tables[name] = TableChanges(rows.cpu(), packed.detach().cpu(), rows.new_empty(0, device="cpu"))
+                for name, own in changes.items():
+                    rows, packed, *more = (tensor.detach().cpu() for tensor in own)
+                    tables[name] = TableChanges(rows, packed, *(more or (rows.new_empty(0), rows.new_empty(0))))
                 modules[path] = ModuleChanges(stamps.of(follower.module).origin, chosen[path], tables)
             weights = conversion.dense_entries(self._model) if dense else {}
             weights = {name: value.to("cpu", copy=True) for name, value in weights.items()}
@@ -61,12 +62,14 @@ class RowTracker:
         self._since = delta.sequence
         return delta
 
-    def take(self, formats: str | Mapping[str, str] | None = None) -> dict[str, tuple[Tensor, Tensor]]:
+    def take(self, formats: str | Mapping[str, str] | None = None) -> dict[str, tuple[Tensor, ...]]:
         """The rows that have changed since the last call: for each table that has any, their numbers and their values.
 
         The values are for `update_rows`. Given the `formats` of the served copy, they are packed instead, for
         `update_packed_rows`, and so are smaller. This waits for the GPU, and other threads' updates wait for it. If it
         raises, the next call returns those rows too. To `publish`, a call counts as a delta that was lost.
+
+        A dynamic table has a named tuple of four: `rows`, `values`, the `ids` in those rows, and the `removed` ids.
         """
         if len(self._followers) > 1:
             raise ValueError(
@@ -86,6 +89,7 @@ class _Follower:
         self._changed = observers.ChangedRows(weight, self.layout)
         with observers.exclusive(weight):
             self._checksums = _checksums(self.layout, _settle(weight)) if scan else None
+            self._owners = dynamic.Snapshot(module)
             wait_for(weight.device)
 
     @contextlib.contextmanager
@@ -96,12 +100,14 @@ class _Follower:
         taken = None
         try:
             with observers.exclusive(weight):
-                flags = self._flags(weight)
+                flags, owners = self._flags(weight), dynamic.Snapshot(self.module)
+                owners.flag_changes(self._owners, flags)
                 taken = flags.clone()
-                changes = _read(layout, weight, taken, chosen)
+                changes = owners.with_ids(self._owners, _read(layout, weight, taken, chosen))
                 flags.zero_()
                 wait_for(weight.device)  # The next update may be on another stream.
                 yield changes
+                self._owners = owners
         except BaseException:
             if taken is not None:
                 with observers.exclusive(weight):
@@ -144,7 +150,8 @@ def _checksums(layout: Layout, weight: Tensor) -> Tensor:
 
 
 def _read(layout: Layout, weight: Tensor, flags: Tensor, formats: Sequence[Format | None]) -> _Changes:
-    changes, stored = {}, placement.on_host(weight)
+    changes: _Changes = {}
+    stored = placement.on_host(weight)
     for number, (own, format) in enumerate(zip(layout.split_rows(flags), formats, strict=True)):
         if len(rows := own.nonzero()[:, 0].to(stored.device)):
             source = layout.view(stored, number)

@@ -34,11 +34,11 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def write_rows(weight: Tensor, rows: Tensor, values: Tensor, spec: str, table: int, packed: bool) -> None:
     """Replaces `rows` of one table of a module with `values`, which are floats unless `packed`."""
     # Plans are filed by strings, but only tried in turn for integers, and a module may have hundreds of tables.
-    _write_table(weight, rows, values, spec, str(table), packed)
+    write_table(weight, rows, values, spec, str(table), packed)
 
 
 @planned
-def _write_table(weight: Tensor, rows: Tensor, values: Tensor, spec: str, table: str, packed: bool) -> None:
+def write_table(weight: Tensor, rows: Tensor, values: Tensor, spec: str, table: str, packed: bool) -> None:
     layout, number = PackedLayout.of(spec), int(table)
     meta.write_rows(weight, rows, values, spec, number, packed)
     if rows.shape[0] == 0:

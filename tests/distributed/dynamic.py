@@ -54,5 +54,6 @@ def dynamic_tables_admit_the_ids_of_all_ranks():
 @scenario()
 def dynamic_tables_refuse_ddp_alone():
     allow_dense()
+    wrapped = DistributedDataParallel(Model())
     with pytest.raises((NotImplementedError, RuntimeError), match=r"call opspack\.replicate before DDP"):
-        DistributedDataParallel(Model())(_ids(0, 1)).backward()
+        wrapped(_ids(0, 1)).backward()

@@ -150,7 +150,7 @@ def test_every_launcher_has_plans(device):
     pair = twins.build(twins.tables(4, 4), device=device)
     twins.train(pair, twins.optimizers(pair), 6, after=lambda own: torch.nn.utils.clip_grad_norm_(own.weight, 1))
     assert not recorder.oversights
-    assert all(recorder.recorded[f"opspack.tbe.dynamic.ops.{name}"] for name in ("find_rows", "admit_", "_start_rows"))
+    assert all(recorder.recorded[f"opspack.tbe.dynamic.ops.{name}"] for name in ("_find_rows", "admit_", "_start_rows"))
 
 
 @pytest.mark.skipif(not emulator.has_nvrtc(), reason="needs NVRTC")

@@ -1,6 +1,7 @@
 """Dynamic tables with the other features of training: each is right, or refused by name."""
 
 import copy
+import itertools
 import random
 
 import pytest
@@ -196,7 +197,7 @@ def test_host_tables(backend, cache_rows):
     module, optimizer = churning(backend, location="host", cache_rows=cache_rows)
     other, other_optimizer = churning(backend)
     steps = list(batches(backend, 20))
-    for batch, ahead in zip(steps, steps[1:], strict=False):
+    for batch, ahead in itertools.pairwise(steps):
         module.prefetch(*ahead[:2])
         train(module, optimizer, [batch])
     train(other, other_optimizer, steps[:-1])

@@ -40,6 +40,14 @@ class NewRows(NamedTuple):
     initial_state: float
 
 
+class Owners(NamedTuple):
+    """As in `assign.h`."""
+
+    rows: Tensor
+    ids: Tensor
+    releases: bool
+
+
 def _maps(layout: Layout, words: Tensor | None, device: torch.device) -> Fields:
     return {"shapes": arguments.shapes_address(layout, device), "words": words}
 
@@ -158,16 +166,17 @@ def start_on_cuda(layout: Layout, words: Tensor, admitted: Admitted, target: New
     kernel(admitted.rows.shape[0] // _START.kStartTile + len(layout.tables), _START.kThreads)
 
 
-def _assign(layout: Layout, words: Tensor, table: int, rows: Tensor | None, ids: Tensor | None) -> Fields:
-    count = layout.tables[table].rows if rows is None else rows.shape[0]
-    return {"maps": _maps(layout, words, words.device), "table": table, "count": count, "rows": rows, "ids": ids}
+def _assign(layout: Layout, words: Tensor, table: int, owners: Owners | None) -> Fields:
+    count = layout.tables[table].rows if owners is None else owners.rows.shape[0]
+    given = dict.fromkeys(Owners._fields) if owners is None else owners._asdict()
+    return {"maps": _maps(layout, words, words.device), "table": table, "count": count, **given}
 
 
-def assign_on_cpu(layout: Layout, words: Tensor, table: int, rows: Tensor | None, ids: Tensor | None) -> None:
-    cpu.kernel("tbe/dynamic/assign.cpp", "dynamic_assign", _assign(layout, words, table, rows, ids))()
+def assign_on_cpu(layout: Layout, words: Tensor, table: int, owners: Owners | None) -> None:
+    cpu.kernel("tbe/dynamic/assign.cpp", "dynamic_assign", _assign(layout, words, table, owners))()
 
 
-def assign_on_cuda(layout: Layout, words: Tensor, table: int, rows: Tensor | None, ids: Tensor | None) -> None:
-    fields = _assign(layout, words, table, rows, ids)
+def assign_on_cuda(layout: Layout, words: Tensor, table: int, owners: Owners | None) -> None:
+    fields = _assign(layout, words, table, owners)
     kernel = cuda.kernel(words.device, "tbe/dynamic/assign.cu", "dynamic_assign", fields)
     kernel(ceil_div(fields["count"], _ASSIGN.kThreads), _ASSIGN.kThreads)

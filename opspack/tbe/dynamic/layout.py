@@ -5,6 +5,7 @@ import hashlib
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from opspack.runtime import descriptors
@@ -107,11 +108,13 @@ class MapLayout:
             frozen=not table.trainable,
         )
 
+    def words_of(self, words: Tensor, number: int) -> Tensor:
+        """A table's part of `words`, which may be given as bytes."""
+        return words.view(torch.int64).narrow(0, self._starts[number], sum(_sizes(self.tables[number])))
+
     def view(self, words: Tensor, number: int) -> Map:
-        table, start, pieces = self.tables[number], self._starts[number], []
-        for size in _sizes(table):
-            pieces.append(words[start : (start := start + size)])
-        counters, records, buckets, sightings = pieces
+        table = self.tables[number]
+        counters, records, buckets, sightings = self.words_of(words, number).split(_sizes(table))
         return Map(table, counters, records.view(-1, 2)[: table.rows], buckets.view(-1, 4), sightings.view(-1, C.kWays))
 
 

@@ -52,12 +52,6 @@ def residents(own: Map) -> tuple[Tensor, Tensor]:
     return ids, rows[order]
 
 
-def rows_of(maps: Tensor, layout: Layout, number: int, ids: Tensor) -> Tensor:
-    """The int64 row of each of a vector of ids, or -1."""
-    offsets = torch.tensor([0, ids.shape[0]], device=maps.device)
-    return ops.find(maps, ids, offsets, layout.owner.call_of(number), "read").long()
-
-
 def stats(maps: Tensor, layout: Layout, name: str) -> dict[str, int]:
     if (number := layout.number(name)) not in layout.dynamic:
         raise ValueError(f"table {name!r} is no DynamicTable, so it admits no ids; name a dynamic table")

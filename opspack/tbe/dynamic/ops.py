@@ -2,6 +2,7 @@
 
 import contextlib
 
+import torch
 from torch import Tensor
 
 from opspack.meta import dynamic as meta
@@ -11,7 +12,7 @@ from opspack.runtime.operators import operator
 from opspack.runtime.plans.recorder import planned
 from opspack.tbe import locks
 from opspack.tbe.dynamic import kernels, reference
-from opspack.tbe.dynamic.kernels import Admitted, NewRows
+from opspack.tbe.dynamic.kernels import Admitted, NewRows, Owners
 from opspack.tbe.dynamic.layout import MapLayout
 from opspack.tbe.host import row_cache
 from opspack.tbe.kernels import cpu, cuda
@@ -44,8 +45,7 @@ def follow_writes(maps: Tensor, layout: Layout) -> None:
         return
     with _indexing:
         for number in () if is_indexed(maps) or maps.is_meta else layout.dynamic:
-            MapLayout.of(layout).view(maps.data, number).buckets.zero_()
-            _assign(maps.device, layout, maps, number, None, None)
+            index_(maps, layout, number)
         note_indexed(maps)
 
 
@@ -56,14 +56,11 @@ def find(maps: Tensor, indices: Tensor, offsets: Tensor, spec: str, mode: str) -
     return _find_rows(maps, indices, offsets, spec, mode)
 
 
-def find_rows(maps: Tensor, indices: Tensor, offsets: Tensor, spec: str, mode: str) -> Tensor:
-    """The launcher of `find`."""
+@planned
+def _find_rows(maps: Tensor, indices: Tensor, offsets: Tensor, spec: str, mode: str) -> Tensor:
     result = meta.find(maps, indices, offsets, spec, mode)
     _find(maps.device, Layout.of(spec), maps, Lookups.of(indices, offsets, None), mode == "train", result)
     return result
-
-
-_find_rows = planned(find_rows)
 
 
 def _resolve(layout: Layout, maps: Tensor | None, raw: Sorted, admitted: Admitted | None, result: Sorted) -> None:
@@ -123,6 +120,28 @@ def _start_rows(
     _start(weight.device, Layout.of(spec), maps, Admitted(*admitted), target, rows)
 
 
-def assign_(maps: Tensor, layout: Layout, table: int, rows: Tensor, ids: Tensor) -> None:
-    """Gives distinct int64 `rows` to `ids`, which no other row has. The id -1 frees a row."""
-    _assign(maps.device, layout, maps, table, rows.contiguous(), ids.contiguous())
+# These launchers also take the bytes of a served module's maps.
+
+
+def index_(maps: Tensor, layout: Layout, table: int) -> None:
+    """Builds a table's index from its records."""
+    MapLayout.of(layout).view(maps.data, table).buckets.zero_()
+    _assign(maps.device, layout, maps, table, None)
+
+
+def assign_(maps: Tensor, layout: Layout, table: int, rows: Tensor, ids: Tensor, releases: bool) -> None:
+    """Gives distinct `rows` to `ids`, which no other row keeps. With `releases`, it only frees those that change."""
+    _assign(maps.device, layout, maps, table, Owners(rows, ids, releases))
+
+
+def with_rows(maps: Tensor, layout: Layout, lookups: Lookups) -> Lookups:
+    """The batch with each id's row in its place, or -1."""
+    rows = lookups.indices.new_empty(lookups.indices.shape, dtype=torch.int32)
+    _find(maps.device, layout, maps, lookups, False, rows)
+    return lookups._replace(indices=rows)
+
+
+def rows_of(maps: Tensor, layout: Layout, table: int, ids: Tensor) -> Tensor:
+    """The int64 row of each of a vector of one table's ids, or -1."""
+    lookups = Lookups.of(ids, torch.tensor([0, len(ids)], device=maps.device), None)
+    return with_rows(maps, Layout.of(layout.call_of(table)), lookups).indices.long()

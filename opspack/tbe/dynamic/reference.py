@@ -7,7 +7,7 @@ from opspack.runtime import faults as record
 from opspack.tbe import faults
 from opspack.tbe.dynamic import hashing
 from opspack.tbe.dynamic.faults import first_refusal_code
-from opspack.tbe.dynamic.kernels import Admitted, NewRows
+from opspack.tbe.dynamic.kernels import Admitted, NewRows, Owners
 from opspack.tbe.dynamic.layout import FRESH, STAMP_MASK, C, Map, MapLayout, row_mask
 from opspack.tbe.kernels.arguments import batch_size
 from opspack.tbe.kernels.records import Cache, Lookups, Sorted
@@ -179,8 +179,9 @@ def _index(own: Map) -> None:
         entries, at = entries[~fits], (at[~fits] + 1) % count
 
 
-def assign(layout: Layout, words: Tensor, table: int, rows: Tensor | None, ids: Tensor | None) -> None:
+def assign(layout: Layout, words: Tensor, table: int, owners: Owners | None) -> None:
     own = MapLayout.of(layout).view(words.data, table)
-    if rows is not None and ids is not None:
-        own.records[rows, 0], own.records[rows, 1] = ids, 0
+    if owners is not None:
+        rows, ids, releases = owners
+        own.records[rows, 0] = ids.where(own.records[rows, 0] == ids, -1) if releases else ids
     _index(own)

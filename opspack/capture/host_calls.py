@@ -12,16 +12,11 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from opspack.optim import Combined
-from opspack.optim.base import RowOptimizer
+from opspack.capture.guards import is_capturable
 from opspack.runtime import private
 
 Handler = Callable[..., Any]
 """Takes an object's bound method, and then its arguments."""
-
-
-def is_capturable(trainer: Any) -> bool:
-    return isinstance(trainer, RowOptimizer | Combined)
 
 
 def _methods(trainer: Any) -> tuple[str, ...]:

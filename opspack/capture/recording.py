@@ -3,13 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opspack.capture.gpu import Gpu
-from opspack.capture.guards import Guards
+from opspack.capture.guards import Guards, Place
 from opspack.capture.host_calls import HostCalls
 from opspack.capture.inputs import Inputs
 from opspack.capture.trees import Tree
@@ -58,6 +58,15 @@ def _assign(gradients: Gradients) -> None:
         parameter.grad = gradient
 
 
+class _Stage(NamedTuple):
+    """A graph, what the Python beside it did to gradients and counters, and the host call that follows."""
+
+    graph: Callable[[], None] | None
+    gradients: Gradients
+    counts: list[tuple[Place, int]]
+    call: Callable[[], Any] | None
+
+
 class Recording:
     """Making one runs nothing and changes nothing, even if it raises.
 
@@ -70,22 +79,33 @@ class Recording:
         tensors, parameters = [*guards.tensors.values(), *inputs.buffers], guards.parameters
         versions = list(map(observers.outside_version, tensors))
         found = [parameter.grad for parameter in parameters]
-        stages: list[tuple[Callable[[], None] | None, list[Tensor | None], Callable[[], Any] | None]] = []
+        counted = [counter.get() for counter in guards.counters]
+        stages: list[_Stage] = []
+
+        def take_counts() -> list[tuple[Place, int]]:
+            counts = [(own, own.get() - old) for own, old in zip(guards.counters, counted, strict=True)]
+            for counter, amount in counts:
+                counter.add(-amount)
+            return counts
+
+        def end_stage(call: Callable[[], Any] | None) -> None:
+            stages.append(_Stage(cut(), [(p, p.grad) for p in parameters], take_counts(), call))
 
         def defer(method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-            stages.append((cut(), [p.grad for p in parameters], functools.partial(method, *args, **kwargs)))
+            end_stage(functools.partial(method, *args, **kwargs))
 
         torch.clear_autocast_cache()  # An enclosing autocast has casts of today's weights.
         try:
             with gpu.capturing() as cut, calls.handled(guards.trainers.values(), defer):
                 self.results = Results(step())
-                stages.append((cut(), [p.grad for p in parameters], None))
+                end_stage(None)
         finally:
             torch.clear_autocast_cache()
             _assign(list(zip(parameters, found, strict=True)))
-        replaced = [n for n, grad in enumerate(found) if any(grads[n] is not grad for _, grads, _ in stages)]
-        self._stages = [(graph, [(parameters[n], grads[n]) for n in replaced], call) for graph, grads, call in stages]
-        self.left: Gradients = self._stages[-1][1]
+            take_counts()
+        replaced = [n for n, grad in enumerate(found) if any(own.gradients[n][1] is not grad for own in stages)]
+        self._stages = [own._replace(gradients=[own.gradients[n] for n in replaced]) for own in stages]
+        self.left = self._stages[-1].gradients
         self.written: Sequence[Tensor] = [
             tensor for tensor, old in zip(tensors, versions, strict=True) if observers.outside_version(tensor) != old
         ]
@@ -97,10 +117,12 @@ class Recording:
                 held.enter_context(row_cache.using(weight))
             with faults.postponed(), interrupts.Deferred():
                 private.increment_version(self.written)
-                for graph, gradients, call in self._stages:
+                for graph, gradients, counts, call in self._stages:
                     if graph is not None:
                         graph()
                     _assign(gradients)
+                    for counter, amount in counts:
+                        counter.add(amount)
                     if call is not None:
                         call()
         return self.results.copy()

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from opspack.capture.guards import Guards
-from opspack.capture.host_calls import HostCalls, is_capturable
+from opspack.capture.guards import Guards, Scheduler, is_capturable
+from opspack.capture.host_calls import HostCalls
 from opspack.capture.recording import Results
 from opspack.capture.trees import CONSTANTS, Tree
 from opspack.runtime import private
@@ -29,7 +29,7 @@ class Rehearsal:
     def __init__(self, step: Callable[[], Any], guards: Guards, calls: HostCalls) -> None:
         self.obstacles = [f"it draws from {path}; draw outside it, or on the GPU" for path in guards.iterators]
         self.optimizers: list[torch.optim.Optimizer] = []
-        self._depth = 0
+        self._depth, self._reads_schedule = 0, guards.reads_schedule
         found = ((parameter, parameter.grad) for parameter in guards.parameters)
         self._found = {parameter: (grad, private.version(grad)) for parameter, grad in found if grad is not None}
         self._reused: list[torch.Tensor] = []
@@ -39,6 +39,8 @@ class Rehearsal:
         drawn = [name for name, state in _random_states().items() if state != before[name]]
         self.obstacles += [f"it draws from {name}; draw outside it, or on the GPU" for name in drawn]
         self._reused += [p for p, (grad, version) in self._found.items() if private.version(grad) != version]
+        if guards.reads_gradients:  # If it makes no new one, what it reads can only be the old.
+            self._reused += [p for p, (grad, _) in self._found.items() if p.grad is None or p.grad is grad]
         if paths := [path for path, tensor in guards.tensors.items() if any(tensor is p for p in self._reused[:1])]:
             self.obstacles.append(
                 f"it uses the gradient that {paths[0]} had before the call; pass all the micro-batches of a step to "
@@ -49,6 +51,10 @@ class Rehearsal:
     def _host_call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if any(map(callable, (*args, *kwargs.values()))):
             self.obstacles.append("it gives a closure to a stock optimizer; call backward() before step() instead")
+        if private.in_backward():  # Only the thread that began a graph can end it.
+            self.obstacles.append("it steps a stock optimizer in backward; step it after backward()")
+        if self._reads_schedule and isinstance(getattr(method, "__self__", None), Scheduler):
+            self.obstacles.append("it steps a scheduler and reads what that sets; step the scheduler outside it")
         self._depth += 1
         try:
             return method(*args, **kwargs)

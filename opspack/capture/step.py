@@ -8,6 +8,7 @@ import traceback
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
+from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -43,7 +44,7 @@ def graphed(step: Callable[P, R], optimizers: Iterable[torch.optim.Optimizer] = 
     state that the step can reach, such as `train()` and `eval()`, choose the graph. On the CPU it pads and calls.
 
     Args:
-        step: a function or a module, eager or compiled. Its arguments and results may be nested.
+        step: a function, a method or a module, eager or compiled. Its arguments and results may be nested.
         optimizers: those that it steps. Their options may change between calls.
     """
     if not callable(step):
@@ -59,6 +60,13 @@ def _trim(entries: OrderedDict[Any, Any], limit: int) -> None:
         entries.popitem(last=False)
 
 
+class _Methods(dict[Hashable, Any]):
+    """The graphed methods of an object, which it holds so that their graphs go when it does. Its copies get none."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Methods, ()
+
+
 class _Graphed(Generic[P, R]):
     def __init__(self, step: Callable[P, R], optimizers: list[torch.optim.Optimizer]) -> None:
         functools.update_wrapper(self, step, updated=())
@@ -67,7 +75,6 @@ class _Graphed(Generic[P, R]):
         self._lock, self._calls = threading.RLock(), HostCalls()
         self._gpus: dict[torch.device, Gpu] = {}
         self._guards: Guards | None = None
-        self._counters: set[str] = set()
         self._capacities: OrderedDict[Hashable, list[Capacities]] = OrderedDict()
         self._recordings: OrderedDict[_Key, Recording] = OrderedDict()
         self._rehearsed: OrderedDict[_Key, int] = OrderedDict()
@@ -77,6 +84,16 @@ class _Graphed(Generic[P, R]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return graphed, (self._step, self._optimizers)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None or not hasattr(self._step, "__get__"):
+            return self
+        if not hasattr(instance, "__dict__"):
+            return MethodType(self, instance)
+        methods, key = vars(instance).setdefault("_opspack_graphed", _Methods()), (self, id(instance))
+        if key not in methods:
+            methods[key] = _Graphed(self._step.__get__(instance, owner), list(self._optimizers))
+        return methods[key]
 
     @private.disable_dynamo
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -119,7 +136,7 @@ class _Graphed(Generic[P, R]):
         if self._guards is None or not self._guards.hold(roots):
             paths = batch.paths()
             names = ["step", "optimizers", *(f"the argument {paths[at]}" for at in batch.objects)]
-            self._guards = Guards(dict(zip(names, roots, strict=True)), self._counters)
+            self._guards = Guards(dict(zip(names, roots, strict=True)))
         return self._guards
 
     def _device(self, batch: Batch) -> torch.device | None:
@@ -132,6 +149,9 @@ class _Graphed(Generic[P, R]):
     def _gpu(self, batch: Batch, device: torch.device) -> Gpu | None:
         """`None` if the call must run as it is."""
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return None
+        if torch.is_grad_enabled() and self._current_guards(batch).has_ddp:
+            self._refuse("DistributedDataParallel keeps state that a replay would not advance; use torch.compile")
             return None
         if wanting := [at for at in batch.tensors if batch.leaves[at].requires_grad and torch.is_grad_enabled()]:
             self._refuse(f"{batch.paths()[wanting[0]]} requires grad; compute it inside the step, or detach() it")
@@ -193,12 +213,9 @@ class _Graphed(Generic[P, R]):
         inputs.write_back(batch, [buffer for buffer in inputs.buffers if private.version(buffer)])
         after = self._current_guards(batch)
         changed = _differences(state, after.state(gpu.device))
-        if changed and all(counters := set(map(after.counter_at, changed))):
-            self._counters, self._guards = self._counters | counters, None
-            self._warn(f"adds to {', '.join(sorted(counters))}, which its replays will not do; count outside the step")
         known = after.trainers.values()
         self._optimizers += {own: None for own in rehearsal.optimizers if not any(own is other for other in known)}
-        obstacles = [*(f"it changes {path}; do that outside it" for path in changed[:1]), *rehearsal.obstacles]
+        obstacles = [*rehearsal.obstacles, *(f"it changes {path}; do that outside it" for path in changed[:1])]
         count = self._rehearsed.pop(key, 0) + 1
         # A step that begins with `train()` changes something only after an evaluation.
         if obstacles and count >= WARM_UPS and (rehearsal.obstacles or repeats):
@@ -217,7 +234,7 @@ class _Graphed(Generic[P, R]):
             )
             self._refuse(
                 f"{[*_differences(old, new), 'the nesting of its arguments'][0]} is new at every call; keep a changing "
-                "number in a tensor on the GPU, and pass what changes in size as a Jagged"
+                "number in a tensor on the GPU, and pass a batch as tensors and Jagged, in tuples, dicts or dataclasses"
             )
 
     def _refuse(self, reason: str) -> None:

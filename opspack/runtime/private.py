@@ -175,8 +175,10 @@ has_context: Callable[[int], bool] = getattr(torch._C, "_cuda_hasPrimaryContext"
 # Modules.
 
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
-members = operator.attrgetter("_modules", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_hooks")
+_MODULE_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+members = operator.attrgetter("_modules", "_parameters", "_buffers", *_MODULE_HOOKS)
 """The dicts of a module that decide what a call does."""
+TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
 
 def has_hooks_around(module: nn.Module) -> bool:
@@ -192,6 +194,7 @@ def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 # Optimizers, and DistributedDataParallel.
 
+STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 LAST_RATES = "_last_lr"
 """The attribute that a scheduler's `get_last_lr` returns."""
 SEEN_BY_SCHEDULER = "_wrapped_by_lr_sched"

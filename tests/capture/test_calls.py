@@ -90,22 +90,6 @@ def test_globals_closures_and_options_choose_the_graph(device, monkeypatch, repl
     assert len(set(replays)) == len(replays) == 5
 
 
-def test_a_counter_that_nothing_reads_is_named_and_does_not_stop_graphs(device, replays):
-    calls, shapes = 0, []
-
-    @opspack.graphed
-    def step(x):
-        nonlocal calls
-        calls += 1
-        shapes.append(x.shape)
-        return x + 1
-
-    with pytest.warns(RuntimeWarning, match="adds to calls, shapes, which its replays will not do"):
-        for _ in range(6):
-            step(torch.ones(1, device=device))
-    assert len(replays) == 3
-
-
 def counts_and_reads(state, x):
     state.count += 1
     return x * state.count

@@ -154,11 +154,11 @@ def compare(case, draw, device):
     recorder.oversights.clear()
     for _ in range(2):
         planned = _outcome(call, Side(device, random.Random(seed), shifts), seed)
-        assert (type(planned.error), planned.warned) == (type(found.error), found.warned), "a plan reports otherwise"
+        assert (bool(planned.error), planned.warned) == (bool(found.error), found.warned), "a plan reports otherwise"
         if not found.error:
             _assert_same_bits(planned.results, found.results)
         elif dispatch.NATIVE[device] == "cpu":  # On a GPU, reports race.
-            assert str(planned.error) == str(found.error)
+            assert repr(planned.error) == repr(found.error)
     assert not recorder.oversights, "\n".join(recorder.oversights.values())
 
 

@@ -154,7 +154,7 @@ def test_pointwise_neighbours_fuse(device, chain):
 def test_large_padding_on_the_cpu_keeps_its_kernel():
     x, offsets = SMALL.values(), SMALL.offsets()
     found, (code,) = run_and_get_code(torch.compile(jagged.jagged_to_padded_dense, fullgraph=True), x, offsets, 2**18)
-    assert "opspack.jagged_pad.default(" in code and "cpp_fused" not in code
+    assert "opspack_graph.jagged_pad.default(" in code and "cpp_fused" not in code
     assert torch.equal(found, plain.pad(x, [offsets], [2**18]))
 
 

@@ -238,7 +238,7 @@ def test_pipeline_caps_the_grid(monkeypatch, use_pipeline, preferred_sms, blocks
     monkeypatch.setattr(cuda, "load_kernel", lambda *args, **defines: lambda blocks, *rest: grids.append(blocks))
     dst = torch.empty(2**14, 64)
     masked_index_put_(dst, torch.arange(2**14), torch.empty_like(dst), None, use_pipeline, preferred_sms)
-    assert grids == [blocks]
+    assert grids[0] == blocks  # The launcher runs again, to record its plan.
 
 
 @pytest.mark.skipif(not emulator.has_nvrtc(), reason="needs NVRTC")

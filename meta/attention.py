@@ -1,6 +1,6 @@
 """Fake kernels of attention."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +16,29 @@ MAX_ROW = 2**22
 ACTIVATIONS = ("softmax", "silu")
 
 
+class Arguments(NamedTuple):
+    """Those of the forward op, with which the backward op's end."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    offsets: Tensor
+    q_offsets: Tensor | None
+    num_targets: Tensor | None
+    activation: str
+    causal: bool
+    scale: float | None
+    divisor: float
+    window: int | None
+    context: int
+    max_length: int | None
+
+    @property
+    def softmax(self) -> bool:
+        return self.activation == "softmax"
+
+
 def _check_heads(name: str, tensor: Tensor, q: Tensor) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}; pass a tensor of shape [total, heads, dim]")
     if tensor.dim() != 3:
         raise ValueError(f"{name} has shape {list(tensor.shape)}; view it as [total, heads, dim]")
     if tensor.dtype not in FLOATS:
@@ -64,40 +84,23 @@ def _check_batch(q: Tensor, k: Tensor, offsets: Tensor, q_offsets: Tensor | None
         require(count == batch, lambda: f"num_targets has {count} entries; pass one for each of {batch} sequences")
 
 
-def _check(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    offsets: Tensor,
-    q_offsets: Tensor | None,
-    num_targets: Tensor | None,
-    activation: str,
-    causal: bool,
-    scale: float | None,
-    divisor: float,
-    window: int | None,
-    context: int,
-    max_length: int | None,
-) -> bool:
-    """Returns whether the activation is a softmax."""
+def _check(given: Arguments) -> None:
+    q, k, v = given[:3]
     for name, tensor in ("q", q), ("k", k), ("v", v):
         _check_heads(name, tensor, q)
-    require(
-        k.shape[2] == q.shape[2], lambda: f"k has heads of width {k.shape[2]} but q of {q.shape[2]}; they must agree"
-    )
+    require(k.shape[2] == q.shape[2], lambda: f"k has heads of width {k.shape[2]} but q of {q.shape[2]}; match them")
     require(v.shape[0] == k.shape[0], lambda: f"v has {v.shape[0]} rows but k has {k.shape[0]}; they must agree")
-    _check_batch(q, k, offsets, q_offsets, num_targets)
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}; pass 'softmax' or 'silu'")
-    if scale is not None:
-        _check_factor("scale", scale)
-    _check_factor("divisor", divisor)
-    _check_size("context", context, 0)
-    if window is not None:
-        _check_size("window", window, 1, ", or None for no window")
-    if max_length is not None:
-        _check_size("max_length", max_length, 0, ", or None")
-    return activation == "softmax"
+    _check_batch(q, k, given.offsets, given.q_offsets, given.num_targets)
+    if given.activation not in ACTIVATIONS:
+        raise ValueError(f"activation is {given.activation!r}; pass 'softmax' or 'silu'")
+    if given.scale is not None:
+        _check_factor("scale", given.scale)
+    _check_factor("divisor", given.divisor)
+    _check_size("context", given.context, 0)
+    if given.window is not None:
+        _check_size("window", given.window, 1, ", or None for no window")
+    if given.max_length is not None:
+        _check_size("max_length", given.max_length, 0, ", or None")
 
 
 def _check_saved(name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, q: Tensor) -> None:
@@ -116,18 +119,20 @@ def _log_sums_dtype(q: Tensor) -> torch.dtype:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    softmax, (rows, heads, _) = _check(q, k, v, *rest), q.shape
+    _check(given := Arguments(q, k, v, *rest))
+    rows, heads, _ = q.shape
     return q.new_empty((rows, heads, v.shape[2])), q.new_empty(
-        (heads, rows if softmax else 0), dtype=_log_sums_dtype(q)
+        (heads, rows if given.softmax else 0), dtype=_log_sums_dtype(q)
     )
 
 
 def attention_backward(
     grad: Tensor, out: Tensor | None, log_sums: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    softmax, (rows, heads, _) = _check(q, k, v, *rest), q.shape
+    _check(given := Arguments(q, k, v, *rest))
+    rows, heads, _ = q.shape
     _check_saved("grad", grad, (rows, heads, v.shape[2]), q.dtype, q)
-    if softmax:
+    if given.softmax:
         _check_saved("out", out, grad.shape, q.dtype, q)
         _check_saved("log_sums", log_sums, (heads, rows), _log_sums_dtype(q), q)
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)

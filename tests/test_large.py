@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import opspack
+from tests.attention import plain as attention
 from tests.conftest import CUDA
 from tests.jagged.cases import assert_matches
 from tests.quantized import plain as quantized
@@ -177,3 +178,20 @@ def test_inplace_update_past_2_to_the_31(backend, edge):
     payload, numbers = noise(backend, rows, 256), torch.arange(rows, device=backend)
     opspack.emb_inplace_update(*described, payload.view(-1), numbers.int() * 0, numbers.int().flip(0), numbers * 256)
     assert torch.equal(table[-99:], payload[:99].flip(0)) and torch.equal(table[:99], payload[-99:].flip(0))
+
+
+def test_attention_past_2_to_the_31(backend, edge):
+    """One sequence lies across the edge. The backward has few queries and a narrow v, to save memory."""
+    k = halves(backend, edge // 256 + TAIL, 2, 128)
+    offsets, own = torch.tensor([len(k) - 2 * TAIL, len(k)], device=backend), slice(-2 * TAIL, None)
+    out = opspack.jagged_attention(k, k, k, offsets)
+    expected = attention.attention(*[k[own].double()] * 3, offsets - offsets[0])
+    torch.testing.assert_close(out[own].double(), expected, rtol=0, atol=5e-3)
+    assert not out[:8].any() and not out[-2 * TAIL - 8 : -2 * TAIL].any()
+    del out
+    q, v, grad = halves(backend, 9, 2, 128), halves(backend, len(k), 2, 8), halves(backend, 9, 2, 8)
+    cached = {"q_offsets": offsets.new_tensor([0, 9])}
+    out, q_grad, k_grad, v_grad = attention.differentiate(opspack.jagged_attention, (q, k, v, offsets), cached, grad)
+    small = q.double(), k[own].double(), v[own].double(), offsets - offsets[0]
+    expected = attention.differentiate(attention.attention, small, cached, grad)
+    attention.assert_close((out, q_grad, k_grad[own], v_grad[own]), expected, torch.float16)

@@ -45,6 +45,10 @@ def bucketize(world):
     return opspack.block_bucketize_sparse_features(ints(1), ints(1), False, False, ints(1), world)
 
 
+def attend(*shape):
+    return opspack.jagged_attention(*[floats(*shape)] * 3, ints(2))
+
+
 def inplace_update(alignment):
     byte, one = ints(1, dtype=torch.uint8), ints(1)
     return opspack.emb_inplace_update(byte, byte.clone(), one, one, byte, ints(2), byte, one, one, one, alignment)
@@ -63,6 +67,9 @@ LIMITS = {
         lambda n: opspack.jagged_dense_bmm(floats(1, n), ints(2), floats(1, n, 2**15)),
         "their product at most",
     ),
+    "attention rows": (10**9, lambda n: attend(n, 1, 1), "pass at most 1000000000 in all"),
+    "attention heads": (2**14, lambda n: attend(1, n, 256), "pass at most 16384 in a call"),
+    "attention width": (256, lambda n: attend(1, 1, n), "heads of width 257"),
     "int32 positions": (2**31, lambda n: opspack.offsets_range(ints(1, dtype=torch.int32), n), "pass int64 offsets"),
     "ranks": (2**20, bucketize, "my_size is"),
     "regrouped columns": (2**27, lambda n: opspack.permute_pooled_embs(floats(1, n), [0, n], [0]), "columns, over"),

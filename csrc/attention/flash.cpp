@@ -47,7 +47,8 @@ class Tile {
     for (int r = 0; r < count; ++r) {
       mask.spans(first + r + (of_keys ? 0 : skipped), met_[r]);
       for (int n = 0; n < 3; ++n) {
-        if (met_[r][n].size()) any_[n] = {lesser(any_[n].begin, met_[r][n].begin), greater(any_[n].end, met_[r][n].end)};
+        const Span span = met_[r][n];
+        if (span.size()) any_[n] = {lesser(any_[n].begin, span.begin), greater(any_[n].end, span.end)};
       }
       all_ = {greater(all_.begin, met_[r][0].begin), lesser(all_.end, met_[r][0].end)};
     }

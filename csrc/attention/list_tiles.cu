@@ -1,5 +1,5 @@
-// Lists the tiles of a batch for the Triton kernels, which thus never read the offsets. A counting sort puts the longest
-// sequences first. Every block counts the whole batch, so that none waits for another, and then writes its own share.
+// Lists the tiles of a batch for the Triton kernels, which thus never read the offsets. A counting sort puts the
+// longest sequences first. Every block counts the whole batch, so that none waits for another, and writes its share.
 //
 // Rows outside all sequences get tiles too, which see nothing and so give zeros. In an invalid batch that is every row.
 #include "attention/batch.h"

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cmath>
-#include <initializer_list>
 
 #include "jagged/numbers.h"
 
@@ -35,7 +34,9 @@ static void multiply(Line* c, const Number* a, int i_stride, int j_stride, const
     }
     for (i64 j = 0; j < depth; ++j) {
 #pragma GCC unroll 16
-      for (int n = 0; n < kRows * kVectors; ++n) sums[n] += rows[n / kVectors][j * j_stride] * b[j].vectors[n % kVectors];
+      for (int n = 0; n < kRows * kVectors; ++n) {
+        sums[n] += rows[n / kVectors][j * j_stride] * b[j].vectors[n % kVectors];
+      }
     }
 #pragma GCC unroll 16
     for (int n = 0; n < kRows * kVectors; ++n) c[first + n / kVectors].vectors[n % kVectors] = sums[n];
@@ -48,10 +49,10 @@ INLINE V power_of_two(V x) {
   if constexpr (kSame<V, Floats>) {
     constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
     const V capped = x > 127 ? splat(127) : x, shifted = capped + kRounder, rest = capped - (shifted - kRounder);
+    constexpr float kTerms[] = {1.540353e-4f, 1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1};
     V series = splat(1.5252734e-5f);  // Taylor's, of 2^rest.
-    for (const float term : {1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.f}) {
-      series = series * rest + term;
-    }
+#pragma GCC unroll 8
+    for (const float term : kTerms) series = series * rest + term;
     return x < -126 ? V{} : series * V((Words(shifted) + 127) << 23);
   } else {
     for (int i = 0; i < kCount; ++i) x[i] = std::exp2(x[i]);
@@ -89,7 +90,8 @@ struct Rows {
     }
     for (int r = 0; r < count; ++r) {
       T* row = data + (first + r) * stride;
-      for_vectors(width, [&](i64 at, int n) { write(row + at, read(scratch + r * width + at, n) * factors.lanes[r], n); });
+      const Number* sums = scratch + r * width;
+      for_vectors(width, [&](i64 at, int n) { write(row + at, read(sums + at, n) * factors.lanes[r], n); });
     }
   }
 };

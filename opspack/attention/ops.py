@@ -28,23 +28,11 @@ def _attend(
     max_length: int | None,
 ) -> tuple[Tensor, Tensor]:
     """Also returns the logarithms to base 2 of the softmax's denominators."""
-    arguments = (
-        q,
-        k,
-        v,
-        offsets,
-        q_offsets,
-        num_targets,
-        activation,
-        causal,
-        scale,
-        divisor,
-        window,
-        context,
-        max_length,
+    arguments = meta.Arguments(
+        q, k, v, offsets, q_offsets, num_targets, activation, causal, scale, divisor, window, context, max_length
     )
     out, log_sums = meta.attention(*arguments)
-    kernels.attend(q.device, Problem.of(*arguments), out, log_sums)
+    kernels.attend(q.device, Problem.of(arguments), out, log_sums)
     return out, log_sums
 
 
@@ -67,24 +55,12 @@ def _differentiate(
     max_length: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Only a softmax needs `out`."""
-    arguments = (
-        q,
-        k,
-        v,
-        offsets,
-        q_offsets,
-        num_targets,
-        activation,
-        causal,
-        scale,
-        divisor,
-        window,
-        context,
-        max_length,
+    arguments = meta.Arguments(
+        q, k, v, offsets, q_offsets, num_targets, activation, causal, scale, divisor, window, context, max_length
     )
     grads = meta.attention_backward(grad, out, log_sums, *arguments)
     out = None if out is None else out.contiguous()
-    kernels.differentiate(q.device, Problem.of(*arguments), grad, out, log_sums.contiguous(), grads)
+    kernels.differentiate(q.device, Problem.of(arguments), grad, out, log_sums.contiguous(), grads)
     return grads
 
 
@@ -115,7 +91,7 @@ _backward.register_autograd(_refuse_second_derivative, setup_context=lambda ctx,
 
 
 def _as_float(name: str, number: float) -> float:
-    if isinstance(number, Tensor | str):
+    if number is None or isinstance(number, Tensor | str):
         raise TypeError(f"{name} is a {type(number).__name__}; pass a number, or scale q or the result by a tensor")
     return float(number)
 
@@ -153,6 +129,8 @@ def jagged_attention(
         q_offsets: `[B + 1]`, if `q` has only the last rows of each sequence, as in cached inference.
         max_length: the longest sequence's length. It is only a hint for speed, and may be wrong.
     """
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        raise TypeError("q, k and v must be tensors of shape [total, heads, dim]; of a Jagged, pass the values")
     q, k, v = autocast(q, k, v)
     factors = None if scale is None else _as_float("scale", scale), _as_float("divisor", divisor)
     sizes = as_size(window), as_size(context), as_size(max_length)

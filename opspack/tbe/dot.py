@@ -76,6 +76,8 @@ def check(spec: str, name: str, device: torch.device, queries: Tensor, ids: Tens
             raise ValueError(f"{argument} is on {tensor.device} but the tables are on {device}; move it there")
     if queries.dtype not in FLOATS:
         raise TypeError(f"queries must be fp32, fp16 or bf16, got {queries.dtype}; convert it with .to()")
+    if torch.jit.is_tracing():  # Sizes are tensors there, and the op checks them too.
+        return
     dim = _call(spec, name)[1]
     if queries.ndim != 2 or ids.ndim != 2 or queries.shape[1] != dim or queries.shape[0] != ids.shape[0]:
         raise ValueError(

@@ -1,31 +1,16 @@
-import functools
-import importlib.util
-
 import numpy
 import pytest
 
 from opspack.attention.kernels import cuda
 from opspack.runtime import dispatch
 from tests.guards import guarding
-from tests.jagged.conftest import interpreted_tiles
+from tests.jagged.conftest import interpreted
 
 
-def _interpreted(name):
-    import triton
-
-    spec = importlib.util.find_spec(f"opspack.attention.kernels.{name}")
-    module = importlib.util.module_from_spec(spec)
-    with triton.knobs.runtime.scope():
-        triton.knobs.runtime.interpret = True
-        spec.loader.exec_module(module)
-    return module
-
-
-@functools.cache
 def _interpreted_flash():
-    interpreted_tiles()  # It skips the test where the interpreter cannot run.
+    masks = interpreted("opspack.attention.kernels.masks")
     cuda._flash()  # First, so that what `flash` imports is not left interpreted.
-    flash, masks = _interpreted("flash"), _interpreted("masks")
+    flash = interpreted("opspack.attention.kernels.flash")
     for name in "meets", "plan_walk", "step_start":
         setattr(flash, name, getattr(masks, name))
     return flash

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import opspack
-from opspack.meta.attention import MAX_ROW, MAX_ROWS
 from tests.attention.plain import Case
 
 BAD_DATA = [
@@ -33,18 +32,16 @@ def heads(*shape, dtype=torch.float32):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
+        ({"q": [1.0]}, TypeError, "q, k and v must be tensors"),
         ({"q": heads(9, 8)}, ValueError, r"q has shape \[9, 8\]; view it as \[total, heads, dim\]"),
         ({"q": heads(9, 2, 4, dtype=torch.int32)}, TypeError, "q has dtype torch.int32"),
         ({"v": heads(9, 2, 4, dtype=torch.half)}, TypeError, "v has dtype torch.float16 but q has torch.float32"),
         ({"k": heads(9, 2, 4).to("meta")}, ValueError, "k is on meta"),
         ({"k": heads(9, 1, 4)}, ValueError, "k has 1 heads but q has 2"),
         ({"k": heads(9, 2, 5)}, ValueError, "k has heads of width 5 but q of 4"),
-        ({"v": heads(9, 2, 257)}, ValueError, "v has heads of width 257"),
         ({"v": heads(9, 2, 0)}, ValueError, "v has heads of width 0"),
         ({"v": heads(8, 2, 4)}, ValueError, "v has 8 rows but k has 9"),
         ({"q": heads(3, 2, 4)}, ValueError, "pass q_offsets"),
-        ({"q": heads(MAX_ROWS // 2 + 1, 2, 4)}, ValueError, f"at most {MAX_ROWS} in all"),
-        ({"q": heads(9, MAX_ROW // 4 + 1, 4)}, ValueError, f"at most {MAX_ROW // 4} in a call"),
         ({"offsets": torch.zeros(0).long()}, ValueError, "offsets has no entries"),
         ({"offsets": torch.zeros(2)}, TypeError, "offsets has dtype torch.float32"),
         ({"q_offsets": torch.tensor([0, 9])}, ValueError, "q_offsets has 2 entries but offsets has 3"),

@@ -10,6 +10,7 @@ import opspack
 from opspack.attention.kernels import cuda, tilings
 from opspack.attention.kernels.problem import Problem
 from opspack.jagged.kernels import matmul
+from opspack.meta.attention import Arguments
 from opspack.runtime import dispatch, nvrtc
 from opspack.runtime.sources import Source
 from tests import emulator
@@ -25,7 +26,7 @@ def test_the_list_has_each_tile_once_and_the_longest_first(device, monkeypatch):
     lengths[[5, 2099]] = torch.tensor([300, 17000])
     offsets = offsets_of(lengths, 20)
     rows = torch.empty(int(offsets[-1]) + 5, 1, 1, device=device)
-    problem = Problem.of(rows, rows, rows, offsets.to(device), None, None, "silu", True, None, 1.0, None, 0, None)
+    problem = Problem.of(Arguments(*[rows] * 3, offsets.to(device), None, None, "silu", True, None, 1.0, None, 0, None))
     tiles = cuda._tiles_and_grid(problem, tilings.Tiling(16, 16, 4, 1), False)[0].tolist()
     found = [(start, length, history, first) for start, _, _, length, history, first, *_ in tiles[1 : 1 + tiles[0][0]]]
     spans = [(start, length, length) for start, length in zip(offsets.tolist(), lengths.tolist(), strict=False)]

@@ -154,7 +154,7 @@ def test_opcheck(device):
     torch.library.opcheck(torch.ops.opspack.tbe_dot, (weight, indices, offsets, queries, None, module._spec + suffix))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.", "error::torch.jit.TracerWarning")
 def test_export_tracers_and_quantizing():
     module, table = build()
     head, first, (queries, twin, ids) = Head(module), draw("cpu")[::2], draw("cpu", 7, 3)

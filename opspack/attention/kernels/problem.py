@@ -5,7 +5,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from opspack.attention.faults import SEQUENCES
+from opspack.jagged.arguments import packed
 from opspack.jagged.kernels.offsets import Offsets, ints_fields
+from opspack.meta.attention import Arguments
 from opspack.runtime import faults
 from opspack.runtime.fields import Fields
 from opspack.runtime.integers import minimum, pin
@@ -31,39 +33,26 @@ class Problem(NamedTuple):
     max_length: int | None
 
     @classmethod
-    def of(
-        cls,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        offsets: Tensor,
-        q_offsets: Tensor | None,
-        num_targets: Tensor | None,
-        activation: str,
-        causal: bool,
-        scale: float | None,
-        divisor: float,
-        window: int | None,
-        context: int,
-        max_length: int | None,
-    ) -> "Problem":
-        rows = k.shape[0]
-        keys = Offsets.of(offsets, rows, bound="the number of rows in k")
-        reach = rows if window is None else minimum(window, rows)
+    def of(cls, given: Arguments) -> "Problem":
+        (q, k, v), rows = given[:3], given.k.shape[0]
+        keys = queries = Offsets.of(given.offsets, rows, bound="the number of rows in k")
+        if given.q_offsets is not None:
+            queries = Offsets.of(given.q_offsets, q.shape[0], "q_offsets", "the number of rows in q")
+        reach = rows if given.window is None else minimum(given.window, rows)
         return cls(
             q,
             k,
             v,
             keys,
-            keys if q_offsets is None else Offsets.of(q_offsets, q.shape[0], "q_offsets", "the number of rows in q"),
-            None if num_targets is None else num_targets.contiguous(),
-            softmax=activation == "softmax",
-            scale=pin(q.shape[2]) ** -0.5 if scale is None else scale,
-            divisor=divisor,
+            queries,
+            packed(given.num_targets),
+            softmax=given.softmax,
+            scale=pin(q.shape[2]) ** -0.5 if given.scale is None else given.scale,
+            divisor=given.divisor,
             behind=reach,
-            ahead=0 if causal else reach,
-            context=minimum(context, rows),
-            max_length=max_length,
+            ahead=0 if given.causal else reach,
+            context=minimum(given.context, rows),
+            max_length=given.max_length,
         )
 
 

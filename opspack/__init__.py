@@ -34,6 +34,7 @@ from opspack.jagged import (
     offsets_range,
 )
 from opspack.jagged.batch import Jagged
+from opspack.optim.warm_start import warm_start
 from opspack.quantized import (
     Delta,
     FloatToFused8BitRowwiseQuantized,
@@ -146,4 +147,5 @@ __all__ = [
     "regroup_keyed_tensor",
     "replicate",
     "segment_sum_csr",
+    "warm_start",
 ]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opspack import jagged, quantized, sparse, transfer
-from opspack.compat import adapters, errors, joining, pooled, unsupported, vectors
+from opspack.compat import adapters, errors, hashing, joining, pooled, unsupported, vectors
 from opspack.runtime import private
 
 KERNELS: dict[str, adapters.Op] = {
@@ -100,10 +100,12 @@ KERNELS: dict[str, adapters.Op] = {
     ),
     "masked_index_put": transfer.masked_index_put_,
     "masked_index_select": transfer.masked_index_select_,
+    "create_zch_buffer": hashing.create_zch_buffer,
+    "murmur_hash3": hashing.murmur_hash3,
+    "zero_collision_hash": hashing.zero_collision_hash,
 }
 
 _MISSING = (
-    *("create_zch_buffer", "zero_collision_hash", "murmur_hash3"),
     *("init_address_lookup", "prune_embedding_tables", "remap_indices_update_utils"),
     *("new_unified_tensor", "new_managed_tensor"),
 )
@@ -113,6 +115,7 @@ _WAITING = (
     *("dense_to_jagged", "jagged_1d_to_truncated_values", "jagged_index_select", "jagged_slice", "lengths_range"),
     *("jagged_unique_indices", "keyed_jagged_index_select_dim1", "masked_select_jagged_1d", "permute_"),
     *("kt_regroup_arguments", "all_to_one_device", "merge_pooled_embeddings", "sum_reduce_to_one"),
+    "zero_collision_hash",
 )
 """How the names of the ops start that may wait for the GPU: to learn a size, to read a routing, or to copy.
 

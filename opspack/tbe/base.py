@@ -12,7 +12,7 @@ from opspack.runtime import private
 from opspack.runtime.eager import unobserved
 from opspack.runtime.pages import prefer_huge
 from opspack.runtime.state_dicts import LoadsWhole, apart, separate
-from opspack.tbe import checkpoint, dot, features, shards, symbolic, table_options, views
+from opspack.tbe import checkpoint, dot, features, resetting, shards, symbolic, table_options, views
 from opspack.tbe.autograd import lookup
 from opspack.tbe.dynamic import checkpoint as map_checkpoint
 from opspack.tbe.dynamic import maps
@@ -196,6 +196,13 @@ class TableModule(LoadsWhole):
                 with torch.no_grad():
                     fill(name, init, tables[self._layout.number(name)])
         notify_observers(self.weight, None)
+
+    def reset_rows(self, name: str, ids: Tensor, optimizer: torch.optim.Optimizer | None = None) -> None:
+        """Starts the rows of `ids` afresh, and their state in `optimizer` too. A tracker sees only those as changed.
+
+        Ids that a dynamic table does not hold are left out. It waits for the GPU.
+        """
+        resetting.reset_rows(self, name, ids, optimizer)
 
     def extra_repr(self) -> str:
         layout = self._layout

@@ -94,7 +94,8 @@ def shape_problem(name: str, value: Any, shape: tuple[int, ...]) -> str | None:
     if isinstance(value, Tensor) and value.shape == shape:
         return None
     got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-    return f"{name} must be a tensor of shape {list(shape)}, got {got}; build the same tables as were saved"
+    cure = ", or call opspack.warm_start" if "tables." in name else ""
+    return f"{name} must be a tensor of shape {list(shape)}, got {got}; build the same tables as were saved{cure}"
 
 
 def match(

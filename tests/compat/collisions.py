@@ -13,7 +13,7 @@ import torchrec
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import embedding, mc_embedding, mc_embeddingbag, sharding_plan
 from torchrec.distributed.types import ShardingPlan
-from torchrec.modules import mc_embedding_modules, mc_modules
+from torchrec.modules import hash_mc_modules, mc_embedding_modules, mc_modules
 
 ROWS, DIM, LR, KEYS = 32, 8, 0.25, ["f0", "f1"]
 DEVICE, META = torch.device(os.environ.get("SHARDED_DEVICE", "cpu")), torch.device("meta")
@@ -33,6 +33,8 @@ def shard(kind):
         inner = embedding.EmbeddingCollectionSharder(use_index_dedup=kind == "dedup")
         sharder = mc_embedding.ManagedCollisionEmbeddingCollectionSharder(inner)
     slots = mc_modules.MCHManagedCollisionModule(ROWS, META, mc_modules.DistanceLFU_EvictionPolicy(), 1, 4000)
+    if kind == "hashed":
+        slots = hash_mc_modules.HashZchManagedCollisionModule(ROWS, META, 4)
     module = wrap(tables, mc_modules.ManagedCollisionCollection({"t": slots}, configs), kind != "dedup")
     _apply_optimizer_in_backward(torch.optim.SGD, tables.parameters(), {"lr": LR})
     world = dist.get_world_size()

@@ -89,5 +89,5 @@ def test_what_is_missing_raises_by_name():
 
     with pytest.raises(NotImplementedError, match="SSDTableBatchedEmbeddingBags"):
         SSDTableBatchedEmbeddingBags([(4, 4)])
-    with pytest.raises(NotImplementedError, match="zero_collision_hash"):
-        torch.ops.fbgemm.zero_collision_hash(input=None)
+    with pytest.raises(NotImplementedError, match="prune_embedding_tables"):
+        torch.ops.fbgemm.prune_embedding_tables(iter=None)

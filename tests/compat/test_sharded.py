@@ -26,7 +26,7 @@ CASES = [
 # On one GPU the default plan is row-wise.
 GPU_CASES = [case.replace("variable-default", "variable_sum-default") for case in CASES]
 GPU_CASES += ["pooled-on_host", "variable-on_host"]
-COLLISIONS = ["sequence", "pooled", "dedup"]
+COLLISIONS = ["sequence", "pooled", "dedup", "hashed"]
 
 
 def run(ranks, folder, cases, device="cpu", program="sharded.py"):

@@ -68,6 +68,7 @@ def test_every_public_op_has_a_case():
         "graphed",
         "optim",
         "replicate",
+        "warm_start",
     }
 
 

@@ -12,8 +12,8 @@ from opspack.runtime.state_dicts import apart, memory_problem
 from opspack.tbe import checkpoint
 from opspack.tbe.dynamic import maps as module_maps
 from opspack.tbe.dynamic import ops
-from opspack.tbe.dynamic.layout import STAMP_MASK, C
-from opspack.tbe.layout import Layout
+from opspack.tbe.dynamic.layout import STAMP_MASK, C, Map
+from opspack.tbe.layout import DynamicTable, Layout
 
 
 def entries(maps: Tensor, layout: Layout, number: int) -> dict[str, Tensor]:
@@ -87,3 +87,20 @@ def load_(maps: Tensor, layout: Layout, chosen: dict[int, dict[str, Tensor]]) ->
         if "sightings" not in given:
             module_maps.view(maps, layout, number).sightings.zero_()
     ops.follow_writes(maps, layout)
+
+
+def resized(table: DynamicTable, saved: dict[str, Any], own: dict[str, Tensor]) -> tuple[dict[str, Any], Tensor]:
+    """Saved entries with the map fitted to `table`, and which of their rows it keeps, in their order."""
+    records, counters = saved["records"], saved["counters"].clone()
+    used = Map(table, counters, records[: int(counters[C.kUsed])], own["records"][:0], own["records"][:0])
+    scores = used.records[:, 1] if table.eviction == "lfu" else used.records[:, 1] & STAMP_MASK
+    kept = scores.where(used.live(), -1).argsort(descending=True, stable=True)[: table.rows].sort().values
+    if len(kept) < len(used.records):
+        counters[C.kUsed], counters[C.kCursor] = len(kept), 0
+    fitted = {part: value for part, value in saved.items() if part != "sightings"}
+    fitted["counters"], fitted["records"] = counters, records.new_tensor([-1, 0]).repeat(table.rows, 1)
+    fitted["records"][: len(kept)] = records[kept]
+    if "sightings" in own:  # Their places depend on their number.
+        fits = "sightings" in saved and saved["sightings"].shape == own["sightings"].shape
+        fitted["sightings"] = saved["sightings"] if fits else torch.zeros_like(own["sightings"])
+    return fitted, kept

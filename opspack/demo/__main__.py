@@ -4,6 +4,7 @@ import argparse
 import statistics
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ import opspack
 from opspack.demo import data, ranking, ratings
 from opspack.demo.model import DLRM
 from opspack.demo.next_item import NextItemModel
+from opspack.demo.raw_ids import RawSamples
 from opspack.demo.sequence import SequenceModel
 from opspack.demo.training import CheckpointError, Run, held_out_auc
 
@@ -33,6 +35,8 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--checkpoint", type=Path, help="saved after each epoch, and resumed if it exists (default: a temporary file)")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
     add("--plain", action="store_true", help="train the same model in plain PyTorch, to compare")
+    add("--ids", choices=["dynamic", "folded"], help="hash the ids to 64 bits, for dynamic tables or modulo the rows")
+    add("--room", type=float, metavar="SHARE", help="with --ids, the item table's rows for each item (default: 1)")
     add("--quantize", choices=["int8", "int4"], help="then quantize the tables, and compare score and size")
     add("--seed", type=int, default=0, help="for the initial weights and the held-out tenth (default: 0)")
     arguments = parser.parse_args(argv)
@@ -46,6 +50,10 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--device is cuda, but torch sees no GPU; pass --device cpu")
     if arguments.quantize and arguments.plain:
         parser.error(f"--quantize {arguments.quantize} needs opspack's tables; leave out --plain")
+    if arguments.ids and (arguments.plain or arguments.model != "dlrm"):
+        parser.error(f"--ids {arguments.ids} needs the DLRM on opspack's tables; leave out --plain and --model")
+    if arguments.room is not None and not (arguments.ids and 0 < arguments.room <= 100):
+        parser.error(f"--room needs --ids, and must be above 0 and at most 100, got {arguments.room}")
     return arguments
 
 
@@ -64,7 +72,8 @@ def _histories(arguments: argparse.Namespace, device: torch.device) -> ranking.H
 
 def _samples(arguments: argparse.Namespace, device: torch.device) -> data.Samples:
     found = ratings.read(arguments.file) if arguments.file else data.generate(arguments.seed)
-    samples = data.Samples(found, arguments.seed, device)
+    kind = partial(RawSamples, arguments.ids, arguments.room or 1) if arguments.ids else data.Samples
+    samples = kind(found, arguments.seed, device)
     if len(samples.clicks[samples.held_out].unique()) < 2:
         raise ratings.RatingsError(
             f"{arguments.file} has {len(found.clicks)} ratings, {int(found.clicks.sum())} of them 4 or more, which "
@@ -83,7 +92,10 @@ def _start(arguments: argparse.Namespace, samples: data.Samples | ranking.Histor
     if isinstance(samples, ranking.Histories):
         model = NextItemModel(samples.item_count, arguments.activation or "silu", arguments.plain)
         return ranking.NextItemRun(model, samples, checkpoint)
-    return Run(_MODELS[arguments.model](samples.user_count, samples.item_count, arguments.plain), samples, checkpoint)
+    clicks = _MODELS[arguments.model](samples.user_count, samples.item_count, arguments.plain)
+    if isinstance(samples, RawSamples):
+        clicks.embedding = samples.embedding(clicks.embedding.features, arguments.seed)
+    return Run(clicks, samples, checkpoint)
 
 
 def _train(arguments: argparse.Namespace, checkpoint: Path) -> None:

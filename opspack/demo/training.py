@@ -36,7 +36,9 @@ def auc(scores: Tensor, clicks: Tensor) -> float:
 
 @torch.no_grad()
 def held_out_auc(model: nn.Module, samples: Samples) -> float:
+    model.eval()
     scores = [model(*samples.batch(part)[:2]).cpu() for part in samples.held_out.split(16 * Run.batch_size)]
+    model.train()
     return auc(torch.cat(scores), samples.clicks[samples.held_out])
 
 

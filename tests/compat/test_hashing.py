@@ -21,7 +21,7 @@ def probe(ids, identities, max_probe=8, **options):
 def test_murmur_hash3_gives_fbgemms_values(device):
     hashes = fbgemm.murmur_hash3(t([0, 1, -2], device=device), 0, 0).tolist()
     assert [own % 2**64 for own in hashes] == [0xFFD8B21EB0D00460, 0xD6290C3E64A73F15, 0xA4D9BCA1E5E72607]
-    assert fbgemm.murmur_hash3(t([-2], device=device), -5, 7).tolist() == []
+    assert fbgemm.murmur_hash3(t([1], device=device), -5, 7).tolist() == [4413814480045341022]
 
 
 class Plain:

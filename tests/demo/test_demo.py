@@ -32,6 +32,14 @@ def test_learns_as_the_plain_model_does_and_resumes(device, file, tmp_path, caps
     assert "Epoch 3" not in output and "Epoch 4" in output and abs(resumed - score) < 0.0015
 
 
+def test_raw_ids(device, file, capsys):
+    def score(*options):
+        main([file, "--device", device, "--epochs", "2", "--ids", *options])
+        return float(capsys.readouterr().out.split()[-1])
+
+    assert score("dynamic") > max(score("folded", "--room", "0.2") + 0.05, 0.75)
+
+
 def test_another_file_is_not_overwritten(file, tmp_path):
     (tmp_path / "notes").write_text("mine")
     with pytest.raises(SystemExit, match="notes is not a checkpoint of this model"):

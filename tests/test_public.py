@@ -58,6 +58,7 @@ EmbeddingDict.matrix(name)
 EmbeddingDict.prefetch(batch)
 EmbeddingDict.register_parameter(name, param)
 EmbeddingDict.reset_parameters()
+EmbeddingDict.reset_rows(name, ids, optimizer=None)
 EmbeddingDict.table(name)
 EmbeddingDict.tables
 Feature(table, pooling='sum', padding_idx=None)
@@ -128,6 +129,7 @@ TableBatchedEmbedding.matrix(name)
 TableBatchedEmbedding.prefetch(indices, offsets)
 TableBatchedEmbedding.register_parameter(name, param)
 TableBatchedEmbedding.reset_parameters()
+TableBatchedEmbedding.reset_rows(name, ids, optimizer=None)
 TableBatchedEmbedding.table(name)
 TableBatchedEmbedding.tables
 asynchronous_complete_cumsum(t_in)
@@ -195,7 +197,8 @@ permute_pooled_embs(pooled_embs, offset_dim_list, permute_list)
 quantize(model, formats, *, device=None)
 regroup_keyed_tensor(pooled_embs, keys, lengths, groups)
 replicate(model, group=None)
-segment_sum_csr(batch_size, csr_seg, values)""",
+segment_sum_csr(batch_size, csr_seg, values)
+warm_start(model, state_dict, optimizer=None, optimizer_state_dict=None)""",
     )
 
 
@@ -266,5 +269,7 @@ opspack::tbe_sort(Tensor indices, Tensor offsets, Tensor? per_sample_weights, st
 opspack::tbe_table_grad(Tensor output_grad, Tensor indices, Tensor offsets, Tensor? per_sample_weights, Tensor? token, str spec, ScalarType dtype) -> Tensor
 opspack::tbe_update_(Tensor(a0!) weight, Tensor(a1!)[] state, Tensor[] gradient, Tensor settings, str spec, str rule, bool stochastic) -> ()
 opspack::tbe_weights_grad(Tensor output_grad, Tensor weight, Tensor indices, Tensor offsets, str spec) -> Tensor
-opspack::traced_call(Tensor[] tensors, str call) -> Tensor[]""",
+opspack::traced_call(Tensor[] tensors, str call) -> Tensor[]
+opspack::zch_probe_(Tensor ids, Tensor starts, Tensor sizes, Tensor(a3!) identities, Tensor(a4!)? metadata, Tensor(a5!)? runtime_meta, Tensor scores, Tensor admitted, SymInt max_probe, SymInt threshold, bool stalest) -> (Tensor, Tensor)
+opspack::zch_search(Tensor ids, Tensor starts, Tensor sizes, Tensor identities, SymInt max_probe) -> Tensor""",
     )

@@ -94,7 +94,7 @@ def _start(arguments: argparse.Namespace, samples: data.Samples | ranking.Histor
         return ranking.NextItemRun(model, samples, checkpoint)
     clicks = _MODELS[arguments.model](samples.user_count, samples.item_count, arguments.plain)
     if isinstance(samples, RawSamples):
-        clicks.embedding = samples.embedding(clicks.embedding.features, arguments.seed)
+        clicks.embedding = samples.embedding(arguments.seed)
     return Run(clicks, samples, checkpoint)
 
 

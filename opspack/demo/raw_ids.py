@@ -40,11 +40,13 @@ class RawSamples(Samples):
             return hashed(numbers)
         return hashed(numbers) % self._rows[table] if table == "item" else numbers
 
-    def embedding(self, features: dict[str, opspack.Feature], seed: int) -> opspack.EmbeddingDict:
+    def embedding(self, seed: int) -> opspack.EmbeddingDict:
         tables = [
             opspack.DynamicTable(name, rows, DIM, eviction="lfu", init_scale=_SPREAD, seed=seed % 2**64)
             if self._kind == "dynamic"
             else opspack.Table(name, rows, DIM, init=lambda table: torch.nn.init.uniform_(table, -_SPREAD, _SPREAD))
             for name, rows in self._rows.items()
         ]
-        return opspack.EmbeddingDict(tables, features)
+        return opspack.EmbeddingDict(
+            tables, {"user": "user", "item": "item", "history": opspack.Feature("item", "mean")}
+        )

@@ -34,10 +34,10 @@ def test_learns_as_the_plain_model_does_and_resumes(device, file, tmp_path, caps
 
 def test_raw_ids(device, file, capsys):
     def score(*options):
-        main([file, "--device", device, "--epochs", "2", "--ids", *options])
+        main([file, "--device", device, "--ids", *options])
         return float(capsys.readouterr().out.split()[-1])
 
-    assert score("dynamic") > max(score("folded", "--room", "0.2") + 0.05, 0.75)
+    assert score("dynamic") > max(score("folded", "--room", "0.2") + 0.05, 0.8)
 
 
 def test_another_file_is_not_overwritten(file, tmp_path):

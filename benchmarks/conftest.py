@@ -15,6 +15,7 @@ def pytest_addoption(parser):
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.addoption("--device", choices=["cpu", "cuda"], default=default, help="where to run the benchmarks")
     parser.addoption("--kernels", action="store_true", help="list the time of each of opspack's GPU kernels")
+    parser.addoption("--long", action="store_true", help="serving: tables of full size, and a million requests")
     transfer = parser.getgroup("transfer", "the masked-index benchmark")
     transfer.addoption("--rows", type=int, help="rows in a transfer (default: 1024, and as many as make 64 MiB)")
     transfer.addoption("--width", type=int, default=128, help="fp16 elements in a row")

@@ -48,6 +48,7 @@ from opspack.quantized import (
 )
 from opspack.runtime.compile_caches import tag_with_sources as _tag_with_sources
 from opspack.runtime.faults import check
+from opspack.serving import package
 from opspack.sparse import (
     batch_index_select_dim0,
     block_bucketize_sparse_features,
@@ -139,6 +140,7 @@ __all__ = [
     "nested_to_jagged",
     "offsets_range",
     "optim",
+    "package",
     "permute_1D_sparse_data",
     "permute_2D_sparse_data",
     "permute_2D_sparse_data_input1D",

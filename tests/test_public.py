@@ -190,6 +190,7 @@ optim.PartialRowwiseAdam(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight
 optim.PartialRowwiseLAMB(params, lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.0, *, max_gradient=None, stochastic_rounding=True, in_backward=False, seed=None)
 optim.RowwiseAdagrad(params, lr=0.01, *, eps=1e-08, initial_accumulator_value=0.0, weight_decay=0.0, decoupled_weight_decay=False, max_norm=None, max_gradient=None, stochastic_rounding=True, in_backward=False, seed=None)
 optim.SGD(params, lr=0.001, *, momentum=0.0, weight_decay=0.0, max_gradient=None, stochastic_rounding=True, in_backward=False, seed=None)
+package(program, folder, *, inductor_configs=None)
 permute_1D_sparse_data(permute, lengths, values, weights=None, permuted_lengths_sum=None)
 permute_2D_sparse_data(permute, lengths, values, weights=None, permuted_lengths_sum=None)
 permute_2D_sparse_data_input1D(permute, lengths, values, stride, weights=None, permuted_lengths_sum=None)
@@ -269,7 +270,5 @@ opspack::tbe_sort(Tensor indices, Tensor offsets, Tensor? per_sample_weights, st
 opspack::tbe_table_grad(Tensor output_grad, Tensor indices, Tensor offsets, Tensor? per_sample_weights, Tensor? token, str spec, ScalarType dtype) -> Tensor
 opspack::tbe_update_(Tensor(a0!) weight, Tensor(a1!)[] state, Tensor[] gradient, Tensor settings, str spec, str rule, bool stochastic) -> ()
 opspack::tbe_weights_grad(Tensor output_grad, Tensor weight, Tensor indices, Tensor offsets, str spec) -> Tensor
-opspack::traced_call(Tensor[] tensors, str call) -> Tensor[]
-opspack::zch_probe_(Tensor ids, Tensor starts, Tensor sizes, Tensor(a3!) identities, Tensor(a4!)? metadata, Tensor(a5!)? runtime_meta, Tensor scores, Tensor admitted, SymInt max_probe, SymInt threshold, bool stalest) -> (Tensor, Tensor)
-opspack::zch_search(Tensor ids, Tensor starts, Tensor sizes, Tensor identities, SymInt max_probe) -> Tensor""",
+opspack::traced_call(Tensor[] tensors, str call) -> Tensor[]""",
     )

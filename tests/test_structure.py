@@ -25,6 +25,7 @@ FAMILIES = [
     "optim",
     "distributed",
     "capture",
+    "serving",
     "compat",
     "demo",
 ]

@@ -84,6 +84,7 @@ enum Failure { kNoFailure, kKernelLacksMemory, kLaunchFailed, kTorchFailed };
 class Frame {
  public:
   Fault faults[2] = {};  // What CPU kernels report: an error, and a warning.
+  Fault* record = faults;  // Where kernels report. Those of a package for a GPU get pinned memory.
   Failure failure = kNoFailure;
   int status = 0;  // The driver's, if a launch has failed.
 
@@ -144,7 +145,7 @@ class Frame {
     for (const Step& step : plan.steps) {
       if (step.kind == kPoll) {
         if (faults[0].head != 0) return;
-      } else if (step.kind == kRunOnCpu || step.kind == kLaunch) {
+      } else if (step.kind == kRunOnCpu || step.is_launch()) {
         run_kernel(step);
       } else if (!write(step)) {
         failure = kTorchFailed;
@@ -152,6 +153,8 @@ class Frame {
       if (failure != kNoFailure) return;
     }
   }
+
+  const i64* registers() const { return registers_; }
 
   // Hands an allocation over to the caller.
   TensorHandle* take(i64 allocation) {
@@ -174,7 +177,7 @@ class Frame {
       switch (in.opcode) {
         case kConstant: target = in.a; break;
         case kThreads: target = thread_count(); break;
-        case kFaultRecord: target = reinterpret_cast<i64>(faults); break;
+        case kFaultRecord: target = reinterpret_cast<i64>(record); break;
         case kGuard:
           if (registers_[in.a] != in.b) return false;
           break;
@@ -224,7 +227,9 @@ class Frame {
     }
     const i64 blocks = registers_[step.blocks];
     if (blocks == 0) return;
-    void *stream = nullptr, *argument = fields;
+    void *stream = nullptr, *parameters[kMaxFields];
+    parameters[0] = fields;
+    for (size_t i = 1; step.kind == kLaunchTriton && i < step.fields.size(); ++i) parameters[i] = &fields[i];
     if (step.context != 0 && aoti_torch_get_current_cuda_stream(i32(step.device_index), &stream)) {
       failure = kTorchFailed;
       return;
@@ -233,7 +238,8 @@ class Frame {
     using Launch = int (*)(void*, u32, u32, u32, u32, u32, u32, u32, void*, void**, void**);
     const u32 grid = u32(lesser<u64>(blocks, 0xffffffffu));  // The driver refuses so many.
     status = reinterpret_cast<Launch>(step.launch)(reinterpret_cast<void*>(step.function), grid, 1, 1,
-                                                   u32(registers_[step.threads]), 1, 1, 0, stream, &argument, nullptr);
+                                                   u32(registers_[step.threads]), 1, 1, u32(step.shared_bytes), stream,
+                                                   parameters, nullptr);
     if (status != 0) failure = kLaunchFailed;
   }
 

@@ -1,7 +1,7 @@
-// The functions of torch, Python and the CUDA driver that the runner calls. All are part of a stable C ABI.
+// The functions of torch and the CUDA driver that a plan calls. All are part of a stable C ABI.
 //
 // The runner includes none of their headers and links to none of their libraries, so one binary serves every version.
-// Its loader looks each function up by name, and hands the address to `opspack_import`.
+// Each function is looked up by name.
 #pragma once
 
 #include <stddef.h>
@@ -10,7 +10,6 @@
 #include "common/base.h"
 
 struct TensorHandle;  // torch's AtenTensorOpaque.
-struct PyObject;
 
 // Each returns 0 unless it has failed.
 #define TORCH_IMPORTS(X)                                                                                      \
@@ -42,46 +41,15 @@ struct PyObject;
   X(int, cuCtxPushCurrent_v2, void*)                       \
   X(int, cuCtxPopCurrent_v2, void**)
 
-#define PYTHON_IMPORTS(X)                                             \
-  X(void, Py_IncRef, PyObject*)                                       \
-  X(void, Py_DecRef, PyObject*)                                       \
-  X(PyObject*, PyObject_Type, PyObject*)                              \
-  X(int, PyObject_IsTrue, PyObject*)                                  \
-  X(PyObject*, PyObject_GetAttr, PyObject*, PyObject*)                \
-  X(PyObject*, PyObject_CallObject, PyObject*, PyObject*)             \
-  X(PyObject*, PyObject_CallFunctionObjArgs, PyObject*, ...)          \
-  X(PyObject*, PyObject_CallNoArgs, PyObject*)                        \
-  X(ptrdiff_t, PySequence_Size, PyObject*)                            \
-  X(PyObject*, PySequence_GetItem, PyObject*, ptrdiff_t)              \
-  X(PyObject*, PyTuple_New, ptrdiff_t)                                \
-  X(int, PyTuple_SetItem, PyObject*, ptrdiff_t, PyObject*)            \
-  X(PyObject*, PySequence_Tuple, PyObject*)                           \
-  X(PyObject*, PyDict_GetItem, PyObject*, PyObject*)                  \
-  X(int, PyDict_SetItem, PyObject*, PyObject*, PyObject*)             \
-  X(PyObject*, PyLong_FromLongLong, i64)                              \
-  X(i64, PyLong_AsLongLongAndOverflow, PyObject*, int*)               \
-  X(double, PyFloat_AsDouble, PyObject*)                              \
-  X(int, PyBytes_AsStringAndSize, PyObject*, char**, ptrdiff_t*)      \
-  X(PyObject*, PyCapsule_New, void*, const char*, void (*)(PyObject*)) \
-  X(PyObject*, PyCFunction_NewEx, void*, PyObject*, PyObject*)        \
-  X(void, PyErr_Clear, void)                                          \
-  X(PyObject*, PyErr_NoMemory, void)                                  \
-  X(void*, PyEval_SaveThread, void)                                   \
-  X(void, PyEval_RestoreThread, void*)
-
-#define ALL_IMPORTS(X) TORCH_IMPORTS(X) CUDA_IMPORTS(X) PYTHON_IMPORTS(X)
+#define DECLARE_IMPORT(Result, name, ...) Result (*name)(__VA_ARGS__) = nullptr;
+#define NAME_IMPORT(Result, name, ...) {#name, &name},
 
 namespace {
-#define DECLARE(Result, name, ...) Result (*name)(__VA_ARGS__) = nullptr;
-ALL_IMPORTS(DECLARE)
-#undef DECLARE
+TORCH_IMPORTS(DECLARE_IMPORT)
+CUDA_IMPORTS(DECLARE_IMPORT)
 
 struct Import {
   const char* name;
   void* address;  // Of the pointer above.
 };
-
-#define DESCRIBE(Result, name, ...) {#name, &name},
-const Import kImports[] = {ALL_IMPORTS(DESCRIBE)};
-#undef DESCRIBE
 }  // namespace

@@ -16,13 +16,15 @@ constexpr int kMaxDims = 16;
 constexpr int kMaxFields = 256;
 
 // `a` and `b` are registers from kAdd on. A guard has the register `a` and the number `b`, and a constant is `a`.
+// In a package, a constant with a positive `b` is the address of byte `b - 1` of the descriptor `a`.
 enum Opcode {
   kConstant, kThreads, kFaultRecord, kGuard,
   kAdd, kSubtract, kMultiply, kDivide, kModulo, kMinimum, kMaximum, kLess, kEqual,
   kShiftLeft, kShiftRight, kOr, kAnd, kGcd, kBitLength, kScale, kOpcodes
 };
 
-enum StepKind { kRunOnCpu, kLaunch, kCopy, kZero, kFill, kPoll, kStepKinds };
+// A kernel of ours takes its fields as one struct, and one of Triton's as a parameter each.
+enum StepKind { kRunOnCpu, kLaunch, kLaunchTriton, kCopy, kZero, kFill, kPoll, kStepKinds };
 
 // What the launcher returns. With kRefusal, it did something that no plan can hold, and must itself be run.
 enum Returns { kRefusal, kNothing, kTensor, kTuple, kList, kReturnKinds };
@@ -100,24 +102,27 @@ struct View {
 
 struct Step {
   i64 kind;
-  i64 function = 0;         // The kernel.
+  i64 function = 0;         // The kernel, or in a package its number.
   i64 launch = 0;           // The address of cuLaunchKernel.
   i64 context = 0;          // Of the GPU, or 0 for an emulated one.
   i64 device_index = 0;
+  i64 shared_bytes = 0;
   i64 blocks = 0, threads = 0, value = 0;  // Registers.
   std::vector<i64> fields;                 // Registers.
   std::vector<View> views;                 // What is written, and then what is read.
 
   Step(Words& in, i64 tensors) : kind(in.below(kStepKinds)) {
-    if (kind == kLaunch) {
+    if (is_launch()) {
       launch = in.any(), context = in.any(), device_index = in.any();
       blocks = in.below(kMaxRegisters), threads = in.below(kMaxRegisters);
     }
-    if (kind == kLaunch || kind == kRunOnCpu) function = in.any(), fields = in.registers(kMaxFields);
+    if (is_launch() || kind == kRunOnCpu) function = in.any(), fields = in.registers(kMaxFields);
     if (kind == kCopy || kind == kZero || kind == kFill) views.emplace_back(in, tensors);
     if (kind == kCopy) views.emplace_back(in, tensors);
     if (kind == kFill) value = in.below(kMaxRegisters);
   }
+
+  bool is_launch() const { return kind == kLaunch || kind == kLaunchTriton; }
 };
 
 struct Plan {

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "runtime/frame.h"
+#include "runtime/python.h"
 
 constexpr int kMaxPlans = 64;         // For one signature. Each is tried in turn.
 constexpr int kMaxSignatures = 4096;  // For one launcher.

@@ -13,7 +13,7 @@ import torch
 from opspack.runtime import cxx, private
 from opspack.runtime.fields import Fields, Packed
 from opspack.runtime.integers import pin
-from opspack.runtime.plans.tape import C, current
+from opspack.runtime.plans.tape import Binary, C, current
 from opspack.runtime.sources import Define, Source, remembered
 
 
@@ -38,11 +38,18 @@ class Kernel:
         library = cxx.load(source)
         ctypes.c_void_p.in_dll(library, "start_threads").value = thread_starter()
         self._function = getattr(library, name)
+        self._source, self._name = source, name
+
+    @functools.cached_property
+    def _binary(self) -> Binary:
+        return Binary(cxx.entry(self._source).read_bytes(), self._name, on_gpu=False)
 
     def __call__(self, *words: int) -> None:
         if (tape := current.tape) is not None:
             address = ctypes.cast(self._function, ctypes.c_void_p).value
-            tape.step(C.kRunOnCpu, address or 0, *tape.registers(words))
+            tape.step(
+                C.kRunOnCpu, tape.link(self._binary) if tape.is_portable else address or 0, *tape.registers(words)
+            )
         elif self._function(struct.pack(f"{len(words)}q", *words), torch.get_num_threads()):
             raise MemoryError("a CPU kernel could not allocate its workspace; use a smaller batch")
 

@@ -13,7 +13,7 @@ from opspack.runtime import driver, nvrtc, private
 from opspack.runtime.fields import Fields, Packed
 from opspack.runtime.integers import pin
 from opspack.runtime.plans import runner
-from opspack.runtime.plans.tape import C, current
+from opspack.runtime.plans.tape import Binary, C, current
 from opspack.runtime.sources import CompilerMissingError, Define, Source, remembered
 
 _UNFIT = ("CUDA_ERROR_NO_BINARY_FOR_GPU", "CUDA_ERROR_INVALID_IMAGE", "CUDA_ERROR_INVALID_SOURCE")
@@ -45,7 +45,7 @@ class Kernel:
     """One entry point of one specialised CUDA file on one device. Constructing it compiles it."""
 
     def __init__(self, device: torch.device, source: Source, name: str) -> None:
-        self._index = device.index
+        self._index, self._source, self._name = device.index, source, name
         self._api = driver.api()
         self._context = driver.context(device.index)
         self._context_number = int(self._context)
@@ -56,9 +56,13 @@ class Kernel:
         """For a plan: the driver's launch function, the context, the device's index, and the kernel."""
         return runner.launch_address() or 0, self._context_number, self._index, int(self._function)
 
+    @functools.cached_property
+    def binary(self) -> Binary:
+        return Binary(nvrtc.binary(self._source, architecture(self._index)).read_bytes(), self._name, on_gpu=True)
+
     def __call__(self, blocks: int, threads: int, *words: int) -> None:
         if (tape := current.tape) is not None:
-            *where, function = self.addresses()
+            *where, function = (0, 0, 0, tape.link(self.binary)) if tape.is_portable else self.addresses()
             grid = tape.symbol(blocks).register, tape.symbol(threads).register
             tape.step(C.kLaunch, *where, *grid, function, *tape.registers(words))
         elif blocks:

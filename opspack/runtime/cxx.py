@@ -55,11 +55,12 @@ class Compiler:
             banner = self._run("--version").stdout
         return " ".join([banner.partition("\n")[0] or self._command[0], *self._command[1:]])
 
-    def compile(self, source: Source) -> bytes:
+    def compile(self, source: Source, flags: list[str] | None = None) -> bytes:
         try:
             with tempfile.TemporaryDirectory(prefix="opspack-") as folder:
                 output = Path(folder) / "kernel.so"
-                result = self._run(*_flags(), *source.flags(), f"-I{CSRC}", str(CSRC / source.path), "-o", str(output))
+                files = f"-I{CSRC}", str(CSRC / source.path), "-o", str(output)
+                result = self._run(*files, *(flags or _flags()), *source.flags())
                 if not result.returncode:
                     return output.read_bytes()
             log = result.stderr or result.stdout or f"exit status {result.returncode}"
@@ -148,20 +149,29 @@ def _load(entry: Path) -> ctypes.CDLL:
         return _load_copy(entry.read_bytes())
 
 
+def _cache_name(source: Source, flags: list[str]) -> str:
+    return source.cache_name([*flags, platform.system(), target()])
+
+
+def entry(source: Source, link_flags: list[str] | None = None) -> Path:
+    """The cached file of `source`. With `link_flags` it is no kernel, and uses no vector instructions."""
+    flags, compiler = _flags() if link_flags is None else [*_FLAGS, *link_flags], _trusted()
+    return cache.fetch(_cache_name(source, flags), compiler.version, lambda: compiler.compile(source, flags))
+
+
 def load(source: Source) -> ctypes.CDLL:
     """The library of `source`, from the cache, which is filled if need be."""
-    name = source.cache_name([*_flags(), platform.system(), target()])
     try:
         compiler = _trusted()
     except CompilerMissingError as missing:
         try:
-            return _load(cache.shipped(name, missing))
+            return _load(cache.shipped(_cache_name(source, _flags()), missing))
         except OSError as error:
             if _compilers():
                 raise missing from error
             raise CompilerMissingError(f"a kernel in {cache.directory()} {_unloadable(error)}") from error
     try:
-        return _load(cache.fetch(name, compiler.version, lambda: compiler.compile(source)))
+        return _load(entry(source))
     except (CompileError, OSError):
         if compiler.serves():
             raise

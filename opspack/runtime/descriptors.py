@@ -8,6 +8,9 @@ import torch
 
 from opspack.runtime import driver
 
+KNOWN: dict[int, tuple[torch.device, bytes]] = {}
+"""By address, so that a package can take along those that its plans point to."""
+
 
 @functools.cache
 def _on_host(data: bytes) -> ctypes.Array[ctypes.c_char]:
@@ -17,7 +20,9 @@ def _on_host(data: bytes) -> ctypes.Array[ctypes.c_char]:
 @functools.cache
 def address(device: torch.device, data: bytes) -> int:
     """Of `data`, where kernels on `device` can read it."""
-    return driver.upload(device, data) if device.type == "cuda" else ctypes.addressof(_on_host(data))
+    start = driver.upload(device, data) if device.type == "cuda" else ctypes.addressof(_on_host(data))
+    KNOWN[start] = device, data
+    return start
 
 
 RECORDS: list["Record"] = []

@@ -60,13 +60,13 @@ def register(count: int, describe: Describe) -> int:
 
 def slot(device: torch.device, warning: bool = False) -> int:
     """The address that a kernel on `device` reports an error to, or a warning."""
+    if (tape := current.tape) is not None and (tape.is_portable or device.type != "cuda"):
+        own: Any = tape.emit(C.kFaultRecord, 0, 0, ctypes.addressof(_thread.record))  # Each run of the plan has one.
+        return own + _SLOT_BYTES * warning
     record = _gpu_records.get(device)
     if record is None:
         record = _new_gpu_record(device) if device.type == "cuda" else _thread.record
-    address: Any = ctypes.addressof(record)
-    if device.type != "cuda" and (tape := current.tape) is not None:  # Each run of a plan has a record of its own.
-        address = tape.emit(C.kFaultRecord, 0, 0, address)
-    return address + _SLOT_BYTES * warning
+    return ctypes.addressof(record) + _SLOT_BYTES * warning
 
 
 def _new_gpu_record(device: torch.device) -> ctypes.Array[ctypes.c_uint64]:
@@ -89,10 +89,20 @@ def _tell_followers() -> None:
             follower([ctypes.addressof(record) for record in tuple(_gpu_records.values())])
 
 
+def codes_beside(code: int) -> range:
+    """Those that were registered with `code`, if it is one."""
+    family = bisect.bisect_right(_first_codes, code)
+    return range(*_first_codes[family - 1 : family + 1]) if 0 < family < len(_first_codes) else range(0)
+
+
+def describe(code: int, position: int, value: int) -> Exception:
+    family = bisect.bisect_right(_first_codes, code) - 1
+    return _describers[family](code - _first_codes[family], position, value)
+
+
 def report(code: int, position: int, value: int) -> None:
     """Raises or warns as for a kernel's report. Reference implementations call this."""
-    family = bisect.bisect_right(_first_codes, code) - 1
-    problem = _describers[family](code - _first_codes[family], position, value)
+    problem = describe(code, position, value)
     if not isinstance(problem, Warning):
         raise problem
     warnings.warn(problem, stacklevel=2)

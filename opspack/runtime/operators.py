@@ -31,6 +31,9 @@ _SCALARS = frozenset([int, float, bool, str, torch.dtype, type(None)])
 _TWINS = torch.library.Library("opspack_graph", "DEF")
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
+LAUNCHERS: dict[str, Callable[..., Any] | None] = {}
+"""The function of each op, by `namespace::name`, or `None` if it waits for the GPU."""
+
 
 class Operator(Generic[P, R]):
     """Call it with positional arguments. `operator` describes the options."""
@@ -44,6 +47,8 @@ class Operator(Generic[P, R]):
         self._table = runner.NO_PLANS if planned is None else planned.table
         self._run: Callable[..., R] = planned or body
         self._fused: Callable[..., Any] | None = None
+        qualified = f"{namespace or 'opspack'}::{name}"
+        LAUNCHERS[qualified] = None if waits else body
         tags = [torch.Tag.cudagraph_unsafe] if waits else []
         schema = torch.library.infer_schema(body, mutates_args=mutates)
 
@@ -51,9 +56,7 @@ class Operator(Generic[P, R]):
         def run(*args: Any) -> R:
             return self._run(*args)
 
-        self.definition = torch.library.custom_op(
-            f"{namespace or 'opspack'}::{name}", run, mutates_args=mutates, schema=schema, tags=tags
-        )
+        self.definition = torch.library.custom_op(qualified, run, mutates_args=mutates, schema=schema, tags=tags)
         self.definition.register_fake(fake)
         self.definition.register_torch_dispatch(private.FunctionalTensorMode, self._in_graph)
         self._with_grad: Callable[..., R] = self.definition

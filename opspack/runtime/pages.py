@@ -15,6 +15,8 @@ _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
 
 def prefer_huge(tensor: Tensor, smallest: int = _SMALLEST) -> Tensor:
     """Advises Linux on a fresh, contiguous tensor that has not been written to. Elsewhere it does nothing."""
+    if type(tensor) is Shadow and tensor.memory.tape.is_portable:
+        return tensor
     if _ADVICE is not None and type(tensor) in (Tensor, Shadow) and tensor.is_cpu and tensor.nbytes >= smallest:
         refuse("a tensor for huge pages, beside which Python takes no time")
         skipped = -tensor.data_ptr() % mmap.PAGESIZE

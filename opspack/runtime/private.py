@@ -167,6 +167,17 @@ def decomposes_ops() -> bool:
     return bool(torch._functorch.config.decompose_custom_triton_ops)
 
 
+def compile_ahead(module: Any, example: tuple[Any, Any], path: str, options: dict[str, Any]) -> None:
+    """`aoti_compile_and_package`, for the module of an exported program, which may have been edited."""
+    from torch._inductor import aot_compile
+    from torch._inductor.package import package_aoti
+
+    package_aoti(path, aot_compile(module, *example, options={**options, "aot_inductor.package": True}))  # type: ignore[arg-type]
+
+
+OpOverload = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
+
 # CUDA. A build for the CPU lacks these.
 
 raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]

@@ -48,6 +48,7 @@ def _launch_for_a_plan(number, blocks, _y, _z, threads, _ty, _tz, _shared, _stre
 class _Kernel(cuda.Kernel):
     def __init__(self, source, name):
         self.function, self.name, self.size = getattr(_library(source), name), name, 8 * len(source.fields)
+        self.path = _library(source)._name
         _kernels.append(self)
         self._number = len(_kernels)
 

@@ -15,7 +15,7 @@ from opspack.attention.kernels.tilings import Tiling
 from opspack.jagged.kernels import matmul
 from opspack.jagged.kernels.offsets import Offsets
 from opspack.meta.attention import MAX_ROW
-from opspack.runtime import cuda
+from opspack.runtime import cuda, triton_kernels
 from opspack.runtime.integers import ceil_div, maximum, minimum, pin
 from opspack.runtime.plans.recorder import planned
 from opspack.runtime.plans.tape import refuse
@@ -73,7 +73,8 @@ def _tiles_and_grid(problem: Problem, tiling: Tiling, backward: bool) -> tuple[T
     rows = queries.limit + (keys.limit if backward and queries is not keys else 0)
     tiles = _list_tiles(tuple(keys), tuple(queries), problem.targets, problem.context, rows, tiling.tile, backward)
     # Only the device knows the number of tiles. The grid has about the least that it can be, or the most.
-    slots = max(ceil_div(rows, tiling.tile), min(keys.segments, rows)) if tiling.repeats else len(tiles) - 1
+    least = maximum(ceil_div(rows, tiling.tile), minimum(keys.segments, rows))
+    slots = least if tiling.repeats else tiles.shape[0] - 1
     return tiles, (slots * heads if rows else 0,)
 
 
@@ -125,10 +126,9 @@ def _launch(problem: Problem, backward: bool, inputs: Sequence[Tensor], outputs:
         sizes = {"TILE": tiling.tile, "STEP": tiling.step, "REPEATS": tiling.repeats}
         resources = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers}
         try:
-            with torch.cuda.device_of(q):
-                kernel = _flash().differentiate if backward else _flash().attend
-                kernel[grid](*strided, *outputs(), tiles, *scalars, **options, **sizes, **resources)
-                return
+            kernel = _flash().differentiate if backward else _flash().attend
+            args = *strided, *outputs(), tiles, *scalars
+            return triton_kernels.launch(kernel, *grid, q, *args, **options, **sizes, **resources)
         except Exception as error:
             if type(error).__name__ != "OutOfResources" or not (smaller := tilings.smaller(tiling)):
                 _check_triton(q)  # If that runs, the fault is the kernel's.
@@ -145,7 +145,7 @@ def _check_triton(like: Tensor) -> None:
 
 
 def attend(problem: Problem, out: Tensor, log_sums: Tensor) -> None:
-    refuse("Triton, or for fp64 the reference")
+    triton_kernels.decline_plans()
     if out.dtype == torch.float64:
         return reference.attend(problem, out, log_sums)
     _launch(problem, False, (problem.q, problem.k, problem.v), lambda: (out, log_sums if problem.softmax else None))

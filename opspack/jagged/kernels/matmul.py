@@ -12,12 +12,12 @@ from torch import Tensor
 from opspack.jagged.kernels import segments
 from opspack.jagged.kernels.offsets import Offsets
 from opspack.jagged.kernels.split_segments import SHORT, THREADS, Cut, Lanes, ceil_log2, computed, mean_length
-from opspack.runtime import cpu, cuda, faults, pages
+from opspack.runtime import cpu, cuda, faults, pages, triton_kernels
 from opspack.runtime.dispatch import Backends
 from opspack.runtime.fields import Fields
 from opspack.runtime.integers import gcd, pin
 from opspack.runtime.plans.recorder import planned
-from opspack.runtime.plans.tape import refuse
+from opspack.runtime.plans.tape import current
 from opspack.runtime.sources import CompilerMissingError
 
 _CPU_SHIFT = 10
@@ -84,6 +84,8 @@ def _tiles() -> ModuleType:
 
 def check_triton(device: torch.device, dtype: torch.dtype) -> None:
     """Raises `CompilerMissingError` unless Triton can run a test program."""
+    if current.tape is not None:  # Packaging has no reference to fall back on, so it keeps the first error.
+        return
     if (device, dtype) not in _flaws:
         square = torch.zeros(16, 16, dtype=dtype, device=device)
         try:
@@ -106,8 +108,7 @@ def _launch(name: str, out: Tensor, tiling: Tiling, launch: Callable[[ModuleType
     key = name, out.device, out.dtype, tiling
     while True:
         try:
-            with torch.cuda.device_of(out):
-                return launch(_tiles(), _fitted.get(key, tiling))
+            return launch(_tiles(), _fitted.get(key, tiling))
         except Exception as error:
             if type(error).__name__ != "OutOfResources" or not (smaller := _smaller(_fitted.get(key, tiling))):
                 check_triton(out.device, out.dtype)  # If that runs, the fault is the kernel's.
@@ -171,7 +172,7 @@ def _sum_partials(
 
 
 def _dense_cuda(out: Tensor, x: Tensor, offsets: Offsets, y: Tensor, max_length: int) -> None:
-    refuse("Triton, or for fp64 the reference")
+    triton_kernels.decline_plans()
     if out.dtype == torch.float64:
         return _dense_reference(out, x, offsets, y, max_length)
     _require_triton(out)
@@ -181,15 +182,15 @@ def _dense_cuda(out: Tensor, x: Tensor, offsets: Offsets, y: Tensor, max_length:
 
     def launch(tiles: ModuleType, tiling: Tiling) -> None:
         workers, options = pieces.shape[1], _options(tiling, out.dtype)
-        kernel = tiles.multiply_dense[(workers * -(-right // tiling.right),)]
-        kernel(out, x, y, pieces, workers, left, right, *y.stride(), LEFT_FITS=left <= tiling.left, **options)
+        programs, args = workers * -(-right // tiling.right), (out, x, y, pieces, workers, left, right, *y.stride())
+        triton_kernels.launch(tiles.multiply_dense, programs, out, *args, LEFT_FITS=left <= tiling.left, **options)
 
     if out.numel() and offsets.segments:
         _launch("dense", out, tiling, launch)
 
 
 def _jagged_cuda(out: Tensor, x: Tensor, y: Tensor, offsets: Offsets, max_length: int) -> None:
-    refuse("Triton, or for fp64 the reference")
+    triton_kernels.decline_plans()
     if out.dtype == torch.float64:
         return _jagged_reference(out, x, y, offsets, max_length)
     _require_triton(out)
@@ -203,9 +204,9 @@ def _jagged_cuda(out: Tensor, x: Tensor, y: Tensor, offsets: Offsets, max_length
 
     def launch(tiles: ModuleType, tiling: Tiling) -> None:
         workers, options = pieces.shape[1], _options(tiling, out.dtype)
-        kernel = tiles.multiply_jagged[(workers * -(-left // tiling.left) * -(-right // tiling.right),)]
-        sums = out if partials is None else partials
-        kernel(out, x, y, pieces, workers, left, right, sums, cut.chunks, HAS_PARTIALS=partials is not None, **options)
+        programs = workers * -(-left // tiling.left) * -(-right // tiling.right)
+        args = out, x, y, pieces, workers, left, right, out if partials is None else partials, cut.chunks
+        triton_kernels.launch(tiles.multiply_jagged, programs, out, *args, HAS_PARTIALS=partials is not None, **options)
 
     _launch("jagged", out, tiling, launch)
     if partials is not None:

@@ -11,7 +11,7 @@ from torch.types import Number
 
 from opspack.jagged.kernels import maps
 from opspack.jagged.kernels.offsets import Offsets, ints_fields, take
-from opspack.runtime import cpu, cuda, faults, pages
+from opspack.runtime import cpu, cuda, faults, pages, private
 from opspack.runtime.dispatch import Backends
 from opspack.runtime.fields import Fields
 from opspack.runtime.integers import ceil_div, gcd, minimum, pin
@@ -46,15 +46,13 @@ class Operands(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def _fill_words(dtype: torch.dtype, fill: Number, spelling: str) -> tuple[int, ...]:
-    """16 bytes of `fill`. `spelling` tells apart numbers that compare equal, such as 0.0 and -0.0.
-
-    A recording may touch no real tensor. It finds the words in the cache, where the direct run before it left them.
-    """
+    """16 bytes of `fill`. `spelling` tells apart numbers that compare equal, such as 0.0 and -0.0."""
     try:
-        pattern = torch.full((16 // dtype.itemsize,), fill, dtype=dtype, device="cpu")
+        with private.hidden_from_modes():  # A recording refuses real tensors.
+            pattern = torch.full((16 // dtype.itemsize,), fill, dtype=dtype, device="cpu").view(torch.uint8).tolist()
     except (RuntimeError, OverflowError) as error:
         raise ValueError(f"padding_value is {fill}, which {dtype} cannot hold; pass a value in its range") from error
-    return struct.unpack("2q", bytes(pattern.view(torch.uint8).tolist()))
+    return struct.unpack("2q", bytes(pattern))
 
 
 def _macros(out: Tensor, mapping: maps.Map | maps.Unpick, operands: Operands) -> tuple[torch.dtype, dict[str, Define]]:

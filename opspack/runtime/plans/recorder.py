@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from opspack.runtime import private
 from opspack.runtime.plans import runner
 from opspack.runtime.plans.shadow import Memory, Shadow
 from opspack.runtime.plans.tape import C, Declined, Refusal, Tape, current
@@ -26,12 +27,14 @@ oversights: dict[str, str] = {}
 """For each launcher that has been refused without declining, the traceback of the last time."""
 
 
-class _NoRealTensors(TorchFunctionMode):
+class NoRealTensors(TorchFunctionMode):
     """A real tensor, or its address, would be frozen into the plan."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.promote_types:
-            return function(*args)
+        if not private.pytree.tree_any_only(Tensor, lambda _: True, (args, kwargs)):
+            result = function(*args, **(kwargs or {}))
+            if not isinstance(result, Tensor):
+                return result
         raise Refusal(f"a call of {torch.overrides.resolve_name(function) or function}")
 
 
@@ -47,7 +50,7 @@ def _shadow(tape: Tape, value: Any) -> Any:
     return tape.argument(value) if type(value) is int else value
 
 
-def _finish(tape: Tape, result: Any) -> bytes:
+def finish(tape: Tape, result: Any) -> bytes:
     if result is None:
         return tape.finish(C.kNothing)
     results = result if isinstance(result, list | tuple) else [result]
@@ -85,8 +88,8 @@ class Planned(Generic[P, R]):
         shadows = _shadow(tape := Tape(), args)
         try:
             current.tape = tape
-            with _NoRealTensors():
-                plan = _finish(tape, self.directly(*shadows))
+            with NoRealTensors():
+                plan = finish(tape, self.directly(*shadows))
             recorded[self._name] += 1
         except Exception as reason:  # It has just run on real tensors, so it only cannot run on shadows.
             plan = tape.finish(C.kRefusal)

@@ -73,6 +73,7 @@ class Shadow(Tensor):
     is_cpu: Any = property(lambda self: self.device.type == "cpu")
     is_cuda: Any = property(lambda self: self.device.type == "cuda")
     ndim: Any = property(lambda self: len(self.shape))
+    itemsize: Any = property(lambda self: self.dtype.itemsize)
     nbytes: Any = property(lambda self: self.numel() * self.dtype.itemsize)
 
     def dim(self) -> int:

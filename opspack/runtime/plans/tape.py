@@ -6,7 +6,7 @@ import struct
 import threading
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from opspack.runtime.sources import constants
 
@@ -17,7 +17,7 @@ def _scale(count: int, bits: int) -> int:
     return int(count * struct.unpack("d", struct.pack("q", bits))[0])
 
 
-_MEANINGS: dict[int, Callable[[int, int], int]] = {
+MEANINGS: dict[int, Callable[[int, int], int]] = {
     C.kAdd: operator.add,
     C.kSubtract: operator.sub,
     C.kMultiply: operator.mul,
@@ -37,6 +37,15 @@ _MEANINGS: dict[int, Callable[[int, int], int]] = {
 }
 
 
+class Binary(NamedTuple):
+    """A compiled kernel."""
+
+    image: bytes
+    name: str
+    on_gpu: bool
+    shared_bytes: int = 0
+
+
 class Refusal(Exception):
     """A launcher has done something that no plan can hold."""
 
@@ -48,12 +57,11 @@ class Declined(Refusal):
 def apply(opcode: int, a: Any, b: Any) -> Any:
     """An integer operation, which is written down if either operand is a `Symbol`."""
     if type(a) is not Symbol and type(b) is not Symbol:
-        return _MEANINGS[opcode](a, b)
+        return MEANINGS[opcode](a, b)
     tape = (a if type(a) is Symbol else b).tape
     if not (isinstance(a, Symbol | int) and isinstance(b, Symbol | int)):
         raise Refusal(f"arithmetic on a {type(a).__name__} and a {type(b).__name__}")
-    a, b = tape.symbol(a), tape.symbol(b)
-    return tape.emit(opcode, a.register, b.register, _MEANINGS[opcode](a.value, b.value), a.late or b.late)
+    return tape.compute(opcode, tape.symbol(a), tape.symbol(b))
 
 
 def _both_ways(opcode: int) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
@@ -110,10 +118,15 @@ class Symbol:
     def _escape(self, *_: object) -> NoReturn:
         raise Refusal("a size or an address was used as a plain int")
 
-    __index__ = __int__ = __float__ = __hash__ = __format__ = __str__ = _escape  # type: ignore[assignment]
+    __index__ = __int__ = __float__ = __hash__ = _escape  # type: ignore[assignment]
+
+    def __str__(self, *_: object) -> str:
+        return self.tape.spell(self) if self.tape.is_portable else self._escape()
+
+    __format__ = __str__
 
     def __repr__(self) -> str:
-        return f"Symbol({self.value})"
+        return self.tape.spell(self)
 
 
 def _counted(items: Sequence[Iterable[int]]) -> list[int]:
@@ -122,6 +135,9 @@ def _counted(items: Sequence[Iterable[int]]) -> list[int]:
 
 class Tape:
     """Tensors are numbered too: first the arguments, and then the allocations."""
+
+    is_portable = False
+    """Whether the plan is for a package. That has no launcher to fall back on, and other addresses."""
 
     def __init__(self) -> None:
         self._registers = self._inputs = self.input_tensors = 0
@@ -146,6 +162,16 @@ class Tape:
             result = self._known[key] = self._new(value, late)
             self._code[late].append((opcode, result.register, a, b))
         return self._known[key]
+
+    def compute(self, opcode: int, a: Symbol, b: Symbol) -> Any:
+        return self.emit(opcode, a.register, b.register, MEANINGS[opcode](a.value, b.value), a.late or b.late)
+
+    def spell(self, symbol: Symbol) -> str:
+        return f"Symbol({symbol.value})"
+
+    def link(self, binary: Binary) -> int:
+        """The number by which a portable plan knows a kernel."""
+        raise NotImplementedError
 
     def symbol(self, number: Any) -> Symbol:
         if type(number) is not Symbol:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from opspack.runtime.integers import maximum, minimum, pin
+from opspack.runtime.integers import gcd, maximum, minimum, pin
 
 _WIDEST_UNIT = 16
 
@@ -36,10 +36,8 @@ def row_layout(dst: Tensor, src: Tensor) -> RowLayout:
         elif size > 1:
             axes.append(axis)
 
-    bits = _WIDEST_UNIT | axes[0].size | dst.data_ptr() | src.data_ptr() | dst.stride(0) * item | src.stride(0) * item
-    for axis in axes[1:]:
-        bits |= axis.dst | axis.src
-    unit = bits & -bits
+    strides = dst.stride(0) * item, src.stride(0) * item, *(stride for axis in axes[1:] for stride in axis[1:])
+    unit = gcd(_WIDEST_UNIT, axes[0].size, dst.data_ptr(), src.data_ptr(), *strides)
     axes[0] = Axis(axes[0].size // unit, unit, unit)
     if len(axes) == 1:
         return RowLayout(unit, axes[0], [(0, 0)])

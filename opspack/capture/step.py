@@ -32,6 +32,11 @@ MAX_GRAPHS = 16
 WARM_UPS = 2
 _REMEMBERED = 64  # Kinds of call that are counted towards a capture.
 _PATIENCE = 16  # Calls in a row, each of a new kind, before a warning.
+_CURES = (
+    "A step must not wait for the GPU or copy from the host, as item(), print(), a boolean index or torch.tensor() "
+    "does; do that outside it, on its results or its arguments.",
+    "A loss or an output from outside the step still holds the autograd graph of a parameter; del it, or detach() it.",
+)
 
 _Key = tuple[Hashable, tuple[Hashable, ...], Capacities, frozenset[tuple[str, Hashable]], tuple[Any, ...]]
 
@@ -197,10 +202,9 @@ class _Graphed(Generic[P, R]):
             return Recording(step, inputs, guards, self._calls, gpu)
         except (RuntimeError, AssertionError) as error:
             cause = str(error).partition("\n")[0].rstrip(".")
+            cure = _CURES["legacy stream" in cause]
             raise RuntimeError(
-                f"opspack.graphed cannot capture {_culprit(error)}: {cause}. A step must not wait for the GPU or copy "
-                "from the host, as item(), print(), a boolean index or torch.tensor() does; do that outside it, on "
-                "its results or its arguments. This call changed no tensor."
+                f"opspack.graphed cannot capture {_culprit(error)}: {cause}. {cure} This call changed no tensor."
             ) from error
 
     def _rehearse(self, step: Callable[[], R], inputs: Inputs, batch: Batch, key: _Key, gpu: Gpu) -> Any:

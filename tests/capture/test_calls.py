@@ -1,6 +1,7 @@
 """The arguments and results of a graphed step, and what it says when it cannot serve."""
 
 import dataclasses
+import gc
 import itertools
 import pickle
 import random
@@ -217,6 +218,20 @@ def test_other_ways_to_fail(act):
             step(x)
     assert torch.rand(2, device="cuda").isfinite().all() and torch.ones(2).pin_memory().is_pinned()
     torch.cuda.empty_cache()
+
+
+@gpu
+@pytest.mark.filterwarnings("ignore:.*AccumulateGrad node's stream")
+def test_a_loss_from_the_plain_loop_is_named(replays):
+    layer, x = torch.nn.Linear(2, 2).cuda(), torch.ones(2, device="cuda")
+    step, kept = opspack.graphed(lambda x: (layer(x).sum().backward(), layer.zero_grad())), layer(x)
+    with pytest.raises(RuntimeError, match="still holds the autograd graph"):
+        for _ in range(3):
+            step(x)
+    del kept
+    gc.collect()
+    step(x)
+    assert len(replays) == 1
 
 
 @gpu

@@ -259,8 +259,6 @@ class Programs(RuleBasedStateMachine):
         name=heads, way=st.sampled_from(["make_graphed_callables", "reduce-overhead"]), clip=st.booleans(), seed=seeds
     )
     def train_with_torchs_graphs(self, name, way, clip, seed):
-        # torch cannot capture while an autograd graph from the default stream lives, as `reduce-overhead` leaves one.
-        self.reload("deepcopy", self.location)
         batch = self.warm_up(HEADS[name], seed)
         self.ours.optimizer.zero_grad()
         if way == "reduce-overhead":
@@ -277,6 +275,8 @@ class Programs(RuleBasedStateMachine):
             self.refill(batch, name, number)
             self.ours.backward(head, batch)
             self.step(clip, True, False)
+        # torch keeps an autograd graph from the default stream, with which these parameters cannot be captured again.
+        self.reload("deepcopy", self.location)
 
     def teardown(self):
         if self.ours is not None:

@@ -157,6 +157,10 @@ def assert_same_map(module, policy):
     assert module.id_stats(name) == policy.stats()
 
 
-def assert_same_state(module, other):
+def assert_same_state(module, other, rtol=0, atol=0):
+    """The tolerance is for floats only."""
     mine, theirs = module.state_dict(), other.state_dict()
-    torch.testing.assert_close(mine, theirs, rtol=0, atol=0, check_device=False)
+    assert mine.keys() == theirs.keys()
+    for key, value in mine.items():
+        tolerance = {"rtol": rtol, "atol": atol} if value.is_floating_point() else {}
+        torch.testing.assert_close(value, theirs[key], check_device=False, **tolerance)

@@ -54,7 +54,7 @@ def test_a_checkpoint_moves_between_backends(backend, monkeypatch):
     opspack.runtime.plans.runner.forget()
     train(module.cpu(), optimizer, steps[15:])
     train(*(other := churning("cpu")), steps)
-    torch.testing.assert_close(module.state_dict(), other[0].state_dict(), rtol=1e-3, atol=1e-4)
+    plain.assert_same_state(module, other[0], rtol=1e-3, atol=1e-4)
 
 
 def test_casts_keep_the_ids_and_a_reset_drops_them(device):

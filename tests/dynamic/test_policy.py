@@ -197,4 +197,4 @@ def test_a_gpu_repeats_itself_and_maps_ids_as_the_cpu_does(policy):
 
     first = run("cuda")
     plain.assert_same_state(first, run("cuda"))
-    torch.testing.assert_close(first.state_dict(), run("cpu").state_dict(), check_device=False, rtol=1e-3, atol=1e-4)
+    plain.assert_same_state(first, run("cpu"), rtol=1e-3, atol=1e-4)

@@ -49,6 +49,8 @@ class Owners(NamedTuple):
 
 
 def _maps(layout: Layout, words: Tensor | None, device: torch.device) -> Fields:
+    if words is not None and words.data_ptr() % 16:
+        raise ValueError(f"the maps start {words.data_ptr() % 16} bytes past a multiple of 16; clone() their tensor")
     return {"shapes": arguments.shapes_address(layout, device), "words": words}
 
 

@@ -3,6 +3,7 @@
 `EXPECTTEST_ACCEPT=1 pytest tests/test_public.py` rewrites them.
 """
 
+import importlib
 import inspect
 
 import torch
@@ -204,6 +205,7 @@ warm_start(model, state_dict, optimizer=None, optimizer_state_dict=None)""",
 
 
 def test_op_schemas():
+    importlib.import_module("opspack.compat.hashing")  # `compat.install` would register its ops.
     schemas = sorted(str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("opspack::"))
     assert_expected_inline(
         "\n".join(schemas),

@@ -297,7 +297,8 @@ class TableModule(LoadsWhole):
             if (like.dtype, like.device) == (self.weight.dtype, self.weight.device):
                 return self
             placement.release(self.weight)
-            moved = placement.moved(self.weight, like.dtype, like.device)
+            # The weight keeps its version counter, so a GPU's view of it on the host needs another.
+            moved = placement.moved(self.weight.data, like.dtype, like.device)
         grad, self.weight.grad, dtype = self.weight.grad, None, self.weight.dtype
         held = self._buffers.pop("_maps", None)  # They only follow the weight: `fn` might cast or empty them.
         try:

@@ -26,7 +26,7 @@ def reset_rows(module: Any, name: str, ids: Tensor, optimizer: Optimizer | None)
         rows, values = (_dynamic if number in layout.dynamic else _ordinary)(module, number, ids[ids != -1])
         states, initial = _states(optimizer, weight, name)
         table, segments = module.table(name), rows.new_zeros((len(layout.tables), 2), dtype=torch.int32)
-        segments[number, 1] = len(rows)
+        segments[number, 1] = segments[number + 1 :, 0] = len(rows)
         with observers.updating(weight, Sorted(torch.stack([rows, rows], 1).int(), values[:0], segments)):
             table[rows.to(table.device)] = values.to(table.device, table.dtype)
             for state in states:

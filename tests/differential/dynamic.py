@@ -23,7 +23,8 @@ def _training(draw):
     batches = [model.batch(draw, positive=True, longest=100) for _ in range(4)]
 
     def run(side):
-        module = opspack.TableBatchedEmbedding(tables, dtype=dtype, device=side.device, **model.options, **cache)
+        module = opspack.TableBatchedEmbedding(tables, dtype=dtype, device="meta", **model.options, **cache)
+        module.to_empty(device=side.device)  # Drawing rows would shift the gradients that only the CPU draws next.
         for table in tables:
             module.table(table.name).zero_()
         optimizer = getattr(opspack.optim, name)(module.parameters(), lr=0.125, eps=0.1, stochastic_rounding=False)

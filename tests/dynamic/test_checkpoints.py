@@ -10,6 +10,7 @@ from torch import nn
 
 import opspack
 from opspack import DynamicTable, Table, TableBatchedEmbedding
+from tests.conftest import CUDA
 from tests.dynamic import plain
 from tests.dynamic.test_training import batches, churning, train
 
@@ -174,7 +175,9 @@ def test_a_warm_start_refuses_other_changes():
 
 
 @pytest.mark.parametrize("options", [{}, {"location": "host", "cache_rows": 4}])
-def test_resetting_rows_marks_only_those(device, options):
+@pytest.mark.parametrize("backend", ["cpu", "emulated", CUDA], indirect=True)
+def test_resetting_rows_marks_only_those(backend, options):
+    device = backend
     given = torch.arange(10.0).view(5, 2)
     tables = DynamicTable("ids", 5, 2), Table("given", 5, 2, init=lambda own: own.copy_(given)), Table("drawn", 5, 2)
     model, optimizer = model_of(device, *tables, **options)

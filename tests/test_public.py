@@ -272,5 +272,7 @@ opspack::tbe_sort(Tensor indices, Tensor offsets, Tensor? per_sample_weights, st
 opspack::tbe_table_grad(Tensor output_grad, Tensor indices, Tensor offsets, Tensor? per_sample_weights, Tensor? token, str spec, ScalarType dtype) -> Tensor
 opspack::tbe_update_(Tensor(a0!) weight, Tensor(a1!)[] state, Tensor[] gradient, Tensor settings, str spec, str rule, bool stochastic) -> ()
 opspack::tbe_weights_grad(Tensor output_grad, Tensor weight, Tensor indices, Tensor offsets, str spec) -> Tensor
-opspack::traced_call(Tensor[] tensors, str call) -> Tensor[]""",
+opspack::traced_call(Tensor[] tensors, str call) -> Tensor[]
+opspack::zch_probe_(Tensor ids, Tensor starts, Tensor sizes, Tensor(a3!) identities, Tensor(a4!)? metadata, Tensor(a5!)? runtime_meta, Tensor scores, Tensor admitted, SymInt max_probe, SymInt threshold, bool stalest) -> (Tensor, Tensor)
+opspack::zch_search(Tensor ids, Tensor starts, Tensor sizes, Tensor identities, SymInt max_probe) -> Tensor""",
     )

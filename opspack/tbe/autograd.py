@@ -54,7 +54,7 @@ def tables_gradient(
 
 def _sorts_early(indices: Tensor) -> bool:
     """Launches take several times as long on autograd's thread, which counts where the host bounds a step."""
-    return indices.is_cuda and indices.shape[0] <= _EARLY_LOOKUPS and not torch.cuda.is_current_stream_capturing()
+    return indices.is_cuda and indices.shape[-1] <= _EARLY_LOOKUPS and not torch.cuda.is_current_stream_capturing()
 
 
 def _setup_lookup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

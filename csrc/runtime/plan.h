@@ -10,8 +10,15 @@
 
 #include "common/base.h"
 
-constexpr int kMaxRegisters = 4096;
-constexpr int kMaxTensors = 256;  // Arguments and allocations together.
+// In Python a frame is on the stack, and a larger call runs directly. A package has no such way out.
+constexpr int kPackageScale = 16;
+#ifdef IN_PACKAGE
+constexpr int kLimitScale = kPackageScale;
+#else
+constexpr int kLimitScale = 1;  // Python reads this one, which comes last.
+#endif
+constexpr int kMaxRegisters = 4096 * kLimitScale;
+constexpr int kMaxTensors = 256 * kLimitScale;  // Arguments and allocations together.
 constexpr int kMaxDims = 16;
 constexpr int kMaxFields = 256;
 

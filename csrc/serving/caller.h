@@ -24,7 +24,9 @@ class Caller {
 
   std::vector<Tensor> run(const std::shared_ptr<Package>& package, const Call& call, std::vector<TensorHandle*> tensors,
                           const Sizes& sizes) {
-    Frame frame;
+    if (!room_) room_.reset(new Room);
+    const std::unique_ptr<Frame, void (*)(Frame*)> held(new (room_.get()) Frame, [](Frame* own) { own->~Frame(); });
+    Frame& frame = *held;
     if (call.on_gpu) frame.record = record_for(package);
     std::vector<std::pair<TensorHandle*, Tensor>> copies;
     size_t written_copies = 0;
@@ -104,6 +106,11 @@ class Caller {
     return record_;
   }
 
+  struct Room {
+    alignas(Frame) char bytes[sizeof(Frame)];
+  };
+
+  std::unique_ptr<Room> room_;  // A frame is too large for the stacks of some servers.
   Fault* record_ = nullptr;
   std::shared_ptr<Package> unchecked_;
   void* stream_ = nullptr;

@@ -20,6 +20,10 @@ class StagedDelta {
     if (modules.empty())
       fail("the model follows no tracker; make the RowTracker first, and then call opspack.quantize");
     for (const Json& changes : file_.contents["modules"].items) {
+      for (i64 origin : package->manifest["out_of_reach"].numbers()) {
+        if (origin != changes["origin"].number) continue;
+        fail(subject_, " has tables of '", changes.key, "', which the program reads by no lookup; use matrix(name)");
+      }
       for (size_t number = 0; number < modules.size(); ++number) {
         if (modules[number]["origin"].number != changes["origin"].number) continue;
         check_order(package->sequences[number]);

@@ -1,4 +1,6 @@
 // libopspack.so: the functions of opspack.h, and the two ops by which a package's program runs its calls.
+#define IN_PACKAGE
+
 #include <algorithm>
 #include <shared_mutex>
 

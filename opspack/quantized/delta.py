@@ -98,19 +98,13 @@ class Delta:
             self._check(found[paths[path]], changes)
         copies = self._pair_dense(served, *next(iter(paths.items())))
         writes = [
-            (
-                module := found[paths[path]],
-                name,
-                own.rows.to(module.weight.device),
-                own.packed.to(module.weight.device),
-                own,
-            )
+            (found[paths[path]], name, [part.to(found[paths[path]].weight.device) for part in own[:3]])
             for path, changes in self.modules.items()
             for name, own in changes.tables.items()
         ]
         with interrupts.Deferred(), faults.postponed():
-            for module, name, rows, packed, own in writes:
-                module.update_packed_rows(name, rows, packed, own.ids if len(own.ids) else None)
+            for module, name, (rows, packed, ids) in writes:
+                module.update_packed_rows(name, rows, packed, ids if len(ids) else None)
             for target, value in copies:
                 with torch.inference_mode(target.is_inference()), torch.no_grad():
                     target.copy_(value)

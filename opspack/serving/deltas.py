@@ -23,6 +23,13 @@ def modules(graph: Graph, calls: Calls) -> dict[str, Any]:
     return found
 
 
+def out_of_reach(graph: Graph) -> list[int]:
+    """The origins of modules that the program reads by no lookup, so that their tables are AOTInductor's constants."""
+    buffers = dict(graph.module.named_buffers(remove_duplicate=False))
+    found = (buffers[name] for name in graph.others if name in buffers and name.rpartition(".")[2] == "weight")
+    return [stamps.read(own).origin for own in found if own.dtype == torch.uint8 and own.dim() == 1 and len(own) > 64]
+
+
 def _table(calls: Calls, layout: PackedLayout, number: int, weight: Wanted) -> dict[str, Any]:
     size, is_dynamic = layout.row_bytes[number], number in layout.plain.dynamic
     rows = Wanted("rows", torch.int64, weight.device, ["count"])

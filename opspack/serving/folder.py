@@ -20,6 +20,9 @@ from opspack.runtime.sources import CSRC, constants
 from opspack.serving import deltas, machine, signatures
 from opspack.serving.calls import Calls
 from opspack.serving.graph import Graph
+from opspack.tbe.dynamic.ops import follow_writes
+from opspack.tbe.host import row_cache
+from opspack.tbe.layout import Layout
 
 _VERSION = constants("serving/package.h").kPackageVersion
 _SOURCES = "opspack.h", "opspack_model.h", "server.cpp"
@@ -101,12 +104,17 @@ class Contents:
         examples = private.pytree.tree_leaves([node.meta.get("val") for node in program.graph.nodes])
         target = machine.target(own.device for own in examples if isinstance(own, Tensor))
         self.graph = Graph(program, self._calls)
+        row_cache.flush_all()
+        for name, (op, spec) in self.graph.specs.items():
+            if op == "opspack::dynamic_find":
+                follow_writes(self.graph.tables[name], Layout.of(spec))
         self._manifest = {
             "id": self._calls.id,
             "target": target,
             "inputs": signatures.describe(inputs, program.range_constraints),
             "tables": {name: {"on_gpu": table.is_cuda} for name, table in self.graph.tables.items()},
             "modules": deltas.modules(self.graph, self._calls),
+            "out_of_reach": deltas.out_of_reach(self.graph),
             "dense": deltas.dense_weights(program, self.graph),
             "calls": self._calls.described,
             "faults": self._calls.fault_messages(),

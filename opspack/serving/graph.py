@@ -17,6 +17,7 @@ from opspack.serving.signatures import Wanted, size_of
 
 _TABLE_ARGUMENTS = {
     "opspack::tbe_lookup": "weight",
+    "opspack::tbe_dot": "weight",
     "opspack::quantized_lookup": "weight",
     "opspack::dynamic_find": "maps",
 }
@@ -39,8 +40,11 @@ def _is_foreign(op: Any) -> bool:
 def _without_composites(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """Export keeps an op that only calls others, as those of `opspack.compat` do."""
     foreign = set(filter(_is_foreign, _ops(program.graph_module)))
-    composites = {op: op.decompose for op in foreign if op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")}
-    return program.run_decompositions(composites) if composites else program
+    composites = [op for op in foreign if op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")]
+    if not composites:
+        return program
+    known = torch.export.default_decompositions()
+    return program.run_decompositions({op: known[op] for op in composites if op in known})
 
 
 class Graph:
@@ -51,7 +55,7 @@ class Graph:
         self.tables: dict[str, Tensor] = {}
         self.specs: dict[str, tuple[str, str]] = {}  # The op that reads it, and its spec.
         self._calls = calls
-        self._others: dict[str, fx.Node] = {}  # For each parameter and buffer, a node that reads it and is no lookup.
+        self.others: dict[str, str] = {}  # For each parameter and buffer, an op that takes it and is no lookup.
         nodes = self.module.graph.find_nodes(op="get_attr")
         self._edit(self.module, {node: node.target for node in nodes if isinstance(self._get(node.target), Tensor)})
         self._drop_tables()
@@ -63,20 +67,19 @@ class Graph:
         for node in list(module.graph.nodes):
             if node.target in _ALIASES and node.args[0] in stored:
                 stored[node] = stored[node.args[0]]
-            elif isinstance(node.target, private.HigherOrderOperator) and self._edit_inner(module, node, stored):
-                pass
-            else:
+            elif not (isinstance(node.target, private.HigherOrderOperator) and self._edit_inner(module, node, stored)):
+                name = str(node.target)
                 if isinstance(node.target, private.OpOverload) and node.target.name() in LAUNCHERS:
                     node = self._replace(module.graph, node, stored)
                 elif ops := [op for op in (node.target, *node.args[:1]) if isinstance(op, private.OpOverload)]:
                     self._check_other(ops[0])
-                self._others |= {stored[own]: node for own in node.all_input_nodes if own in stored}
+                self.others |= {stored[own]: name for own in node.all_input_nodes if own in stored}
         module.recompile()
 
     @staticmethod
     def _check_other(op: Any) -> None:
         if op.name() in LAUNCHERS:
-            raise refusal(op.name(), "it writes in place, and run_decompositions has wrapped it")
+            raise refusal(op.name(), "it writes in place, and the program has been decomposed")
         if _is_foreign(op):
             raise refusal(op.name(), "it is neither libtorch's nor opspack's")
 
@@ -143,11 +146,9 @@ class Graph:
 
     def _drop_tables(self) -> None:
         for name, table in self.tables.items():
-            if name in self._others:
-                raise refusal(
-                    str(self._others[name].target),
-                    f"it reads the tables of {name} outside a lookup, as table() does; call matrix(name)",
-                )
+            if name in self.others:
+                reason = f"it uses the tables of {name} outside a lookup; read them by matrix(), and write by deltas"
+                raise refusal(self.others[name], reason)
             *path, last = name.split(".")
             owner = self._get(".".join(path)) if path else self.module
             delattr(owner, last)

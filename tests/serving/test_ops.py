@@ -77,6 +77,11 @@ CASES = {
     "dict": (by_name, on_names, lambda device: opspack.EmbeddingDict(TABLES, FEATURES, device=device)),
     "dynamic": (by_name, on_names, dynamic_tables),
     "quantized dynamic": (by_name, on_names, lambda device: opspack.quantize(dynamic_tables(device), "int8")),
+    "dot": (
+        lambda emb, queries, ids: emb.dot("a", queries + emb.lookup("a", ids[:, 0]), ids),
+        lambda b: (b.dense(8), b.below(50, 3 * b.segments).view(b.segments, 3)),
+        float_tables,
+    ),
     "cumsum": (opspack.asynchronous_complete_cumsum, lambda b: (b.lengths,)),
     "range": (lambda x, offsets: opspack.offsets_range(offsets[:-1], x.shape[0]), on_rows()),
     "pad": (lambda x, offsets: opspack.jagged_to_padded_dense(x, offsets, 5, -1.5), on_rows(6)),

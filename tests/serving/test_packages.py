@@ -1,5 +1,6 @@
 """Loading, refusing and refreshing packages, through the C interface."""
 
+import contextlib
 import copy
 import dataclasses
 import os
@@ -19,6 +20,7 @@ from opspack import DynamicTable, Table
 from opspack.quantized import tensor_files
 from opspack.runtime.plans import ranges
 from opspack.runtime.plans.tape import MEANINGS, C
+from opspack.runtime.sources import CSRC
 from opspack.serving import machine
 from tests.serving.loaded import Function, Loaded, Refused, call, collected_warnings, export
 
@@ -117,6 +119,23 @@ def test_threads_and_packages_share_a_process(device, tmp_path):
         assert torch.equal(a((ids,)), states[-1])
 
 
+def test_a_request_need_not_be_begun(device, tmp_path):
+    trainer = Trainer(device)
+    with trainer.package(tmp_path / "package") as served:
+        with contextlib.suppress(RuntimeError):  # A GPU may report it only at the end.
+            served.module((trainer.ids + 1,))
+        with pytest.raises(Refused, match="the id 30, at flat position 29 of 'plain'"):
+            call("end")
+        served.apply(trainer.publish())
+        result = served.module((trainer.ids,))
+        call("end")
+    assert torch.equal(result, trainer.expected())
+
+
+def test_the_header_is_c():
+    subprocess.run(["g++", "-x", "c", "-std=c99", "-Werror", "-fsyntax-only", CSRC / "serving/opspack.h"], check=True)
+
+
 def test_a_warning_reaches_the_handler(device, tmp_path):
     trainer = Trainer(device, bounds="warn")
     bad = trainer.ids + 1
@@ -146,6 +165,30 @@ def test_inputs_are_checked_against_the_program(tmp_path):
                 served(bad)
         unaligned = torch.arange(25.0)[1:].view(6, 4), offsets, y
         assert torch.equal(served(unaligned), model(unaligned))
+
+
+def test_tables_that_no_lookup_reads_are_not_left_stale(tmp_path):
+    modules = [opspack.TableBatchedEmbedding([Table("t", 30, 4)]) for _ in range(2)]
+    model = Function(lambda first, second, ids: first.lookup("t", ids) + second.table("t")[0, :4], *modules)
+    tracker, program = opspack.RowTracker(model), export(opspack.quantize(model, "int8"), (torch.arange(9),))
+    with Loaded(program, tmp_path / "package") as served, pytest.raises(Refused, match=r"'held\.1', which the program"):
+        served.apply(tracker.publish("int8"))
+
+
+def test_hundreds_of_features(tmp_path):
+    module = opspack.EmbeddingDict([Table("t", 30, 4)], {str(number): "t" for number in range(300)})
+    model = Function(lambda own, *ids: own(dict(zip(own.features, ids, strict=True))), module.requires_grad_(False))
+    example = tuple(torch.randint(30, (3,)) for _ in range(300))
+    with Loaded(torch.export.export(model, (example,)), tmp_path / "package") as served:
+        torch.testing.assert_close(served(example), model(example), rtol=0, atol=0)
+
+
+def test_an_op_that_only_calls_others_is_opened(tmp_path):
+    library = torch.library.Library("elsewhere", "FRAGMENT")
+    library.define("offsets(Tensor lengths) -> Tensor")
+    library.impl("offsets", opspack.asynchronous_complete_cumsum, "CompositeImplicitAutograd")
+    with Loaded(export(Function(torch.ops.elsewhere.offsets), (torch.arange(3),)), tmp_path / "package") as served:
+        assert served((torch.arange(5),)).tolist() == [0, 0, 1, 3, 6, 10]
 
 
 def test_a_write_reaches_a_strided_view(tmp_path):
@@ -226,7 +269,10 @@ twice.register_fake(torch.empty_like)
     [
         (lambda _, ids: twice(ids), "elsewhere::twice cannot be packaged"),
         (lambda _, ids: opspack.jagged_unique_indices(ids[:2], ids[:2], ids[:2], ids), "unique_indices cannot be"),
-        (lambda module, ids: look_up(module, ids) + module.weight[0], "reads the tables of held.0.weight outside"),
+        (
+            lambda module, ids: look_up(module, ids) + module.weight[0],
+            "select.int cannot be .* tables of held.0.weight",
+        ),
     ],
 )
 def test_what_cannot_be_packaged_is_named(function, words, tmp_path):

@@ -49,7 +49,7 @@ class Path(NamedTuple):
 class Explorer(Tape):
     """One way through a launcher. At its open guards it takes the `outcomes`, and then the first that it can."""
 
-    is_portable = True
+    is_portable, _scale = True, C.kPackageScale
 
     def __init__(self, links: Links, outcomes: Sequence[int]) -> None:
         super().__init__()
@@ -69,6 +69,8 @@ class Explorer(Tape):
 
     def tensor(self, dtype: torch.dtype, device: torch.device, shape: Sequence[Hashable]) -> Shadow:
         """The next argument, contiguous and aligned. A size is an int, or a name for all sizes that are equal to it."""
+        if self.input_tensors == C.kMaxTensors * self._scale or len(shape) > C.kMaxDims:
+            raise Declined("too many tensors or dimensions")
         memory = Memory(self, self.input_tensors, self._address(self.argument(0)), dtype, device)
         self.input_tensors += 1
         sizes = []

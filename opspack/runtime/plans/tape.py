@@ -138,6 +138,7 @@ class Tape:
 
     is_portable = False
     """Whether the plan is for a package. That has no launcher to fall back on, and other addresses."""
+    _scale = 1  # Of the limits.
 
     def __init__(self) -> None:
         self._registers = self._inputs = self.input_tensors = 0
@@ -147,7 +148,7 @@ class Tape:
         self._steps: list[list[int]] = []
 
     def _new(self, value: int, late: bool) -> Symbol:
-        if self._registers == C.kMaxRegisters or not -(2**63) <= value < 2**63:
+        if self._registers == C.kMaxRegisters * self._scale or not -(2**63) <= value < 2**63:
             raise Declined("too many integers, or too large a one")
         self._registers += 1
         return Symbol(self, self._registers - 1, int(value), late)
@@ -191,7 +192,7 @@ class Tape:
     def allocate(self, kind: tuple[int, int, int], sizes: Sequence[Any]) -> tuple[int, Symbol]:
         """`kind` has torch's numbers for the dtype, the device's type and its index. Gives a tensor and its address."""
         number, symbols = self.input_tensors + len(self._allocations), [self.symbol(size) for size in sizes]
-        if number == C.kMaxTensors or len(sizes) > C.kMaxDims or any(size.late for size in symbols):
+        if number >= C.kMaxTensors * self._scale or len(sizes) > C.kMaxDims or any(size.late for size in symbols):
             raise Declined("too many tensors or dimensions, or a size that depends on an allocation's address")
         # It is aligned, and far from any other. torch gives an empty tensor no memory.
         address = self._new((number + 1) << 54 if all(size.value for size in symbols) else 0, True)

@@ -60,7 +60,7 @@ class Compiler:
             with tempfile.TemporaryDirectory(prefix="opspack-") as folder:
                 output = Path(folder) / "kernel.so"
                 files = f"-I{CSRC}", str(CSRC / source.path), "-o", str(output)
-                result = self._run(*files, *(flags or _flags()), *source.flags())
+                result = self._run(*(flags or _flags()), *source.flags(), *files)
                 if not result.returncode:
                     return output.read_bytes()
             log = result.stderr or result.stdout or f"exit status {result.returncode}"

@@ -15,7 +15,14 @@ from opspack.runtime import cuda, cxx
 from opspack.runtime.sources import Source
 
 LIBRARY = "libopspack.so"
-_LINK_FLAGS = [f"-Wl,-soname,{LIBRARY}", "-Wl,-z,nodelete", "-fvisibility=hidden", "-pthread", "-ldl"]
+_LINK_FLAGS = [
+    f"-Wl,-soname,{LIBRARY}",
+    "-Wl,-z,nodelete",
+    "-fvisibility=hidden",
+    "-pthread",
+    "-Wl,--no-as-needed",
+    "-ldl",
+]
 # The extensions that a compiler uses unasked, on x86-64 and on ARM, as Linux names them.
 _INSTRUCTIONS = re.compile(
     r"(avx|amx|sse4|ssse3|bmi|fma|f16c|popcnt|movbe|abm|gfni|asimd|sve|i8mm|bf16|fphp|atomics|lrcpc)\w*"

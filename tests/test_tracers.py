@@ -100,7 +100,7 @@ def two_calls(examples, name):
 def test_every_function_has_a_case(examples):
     covered = {examples[0][name][0].__name__ for name in NAMES}
     left = {name for name in opspack.__all__ if inspect.isfunction(getattr(opspack, name))} - covered
-    left -= {"check", "graphed", "replicate", "warm_start"}  # They are no ops.
+    left -= {"check", "graphed", "package", "quantize", "replicate", "warm_start"}  # They are no ops.
     assert left == {"bounds_check_indices", "emb_inplace_update", "jagged_to_nested", "nested_to_jagged"}
 
 

@@ -62,11 +62,14 @@ def test_agrees(request, monkeypatch, backend, name, seeds):
 def test_every_public_op_has_a_case():
     covered = {part for name in CASES for part in name.split("-")}
     assert {*opspack.__all__, *opspack.optim.__all__} - covered == {
+        "Delta",
         "Table",
         "check",
         "compat",
         "graphed",
         "optim",
+        "package",
+        "quantize",
         "replicate",
         "warm_start",
     }

@@ -114,7 +114,7 @@ class TableModule(LoadsWhole):
         if trains and not torch.jit.is_tracing():  # A trace has dense gradients.
             token = self._token.empty if unobserved() else self._token
         if self._dynamic:
-            mode = "train" if self.training else "evaluate" if trains else "read"
+            mode = "train" if self.training else "read" if token is None else "evaluate"
             indices = find(self._maps, indices, offsets, self._spec + call, mode)
         if queries is not None:
             return dot.dot(weight, indices, offsets, queries, token, self._spec + call)

@@ -58,6 +58,25 @@ def test_a_checkpoint_moves_between_backends(backend, monkeypatch):
     plain.assert_same_state(module, other[0], rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("made", ["before", "built", "copied"])
+def test_a_load_in_inference_mode(device, made, in_place):
+    module, optimizer = churning(device)
+    train(module, optimizer, batches(device, 9))
+    (ids, rows), other = module.entries("t"), churning(device)[0]
+    with torch.inference_mode():
+        other = {"before": lambda: other, "built": lambda: churning(device)[0], "copied": lambda: copy.deepcopy(other)}[
+            made
+        ]()
+        if in_place:
+            for key, entry in other.state_dict().items():
+                entry.copy_(module.state_dict()[key])
+        else:
+            other.load_state_dict(module.state_dict())
+        assert torch.equal(other.eval().lookup("t", ids), rows) and len(ids) > 3
+        assert torch.equal(opspack.quantize(other, "fp32").lookup("t", ids), rows)
+
+
 def test_casts_keep_the_ids_and_a_reset_drops_them(device):
     module, optimizer = churning(device)
     train(module, optimizer, batches(device, 9))

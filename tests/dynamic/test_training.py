@@ -149,13 +149,14 @@ def test_compiled_with_any_batch_size(device):
     plain.assert_same_state(module, other)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_exported_and_traced(device):
     module, optimizer = churning(device)
     train(module, optimizer, batches(device, 8))
     first, second = [batch[:2] for batch in batches(device, 8) if len(batch.values) > 4][:2]
     shapes = {0: torch.export.Dim.DYNAMIC}, None
     exported = torch.export.export(module.eval(), first, dynamic_shapes=shapes).module()
-    for own in exported, torch.fx.symbolic_trace(module):
+    for own in exported, torch.fx.symbolic_trace(module), torch.jit.trace(module, first):
         assert torch.equal(own(*second), module(*second)) and own(*second).any()
 
 

@@ -81,12 +81,15 @@ def records_problem(key: str, given: dict[str, Tensor]) -> str | None:
 def load_(maps: Tensor, layout: Layout, chosen: dict[int, dict[str, Tensor]]) -> None:
     views = {number: entries(maps, layout, number) for number in chosen}
     pairs = [(views[number][part], value) for number, given in chosen.items() for part, value in given.items()]
+    ops.follow_writes(maps, layout)
     for target, value in apart(pairs):
         target.copy_(value)
     for number, given in chosen.items():
         if "sightings" not in given:
             module_maps.view(maps, layout, number).sightings.zero_()
-    ops.follow_writes(maps, layout)
+        if not maps.is_meta:
+            ops.index_(maps, layout, number)
+    ops.note_indexed(maps)
 
 
 def resized(table: DynamicTable, saved: dict[str, Any], own: dict[str, Tensor]) -> tuple[dict[str, Any], Tensor]:

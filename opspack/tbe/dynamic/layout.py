@@ -110,7 +110,9 @@ class MapLayout:
 
     def words_of(self, words: Tensor, number: int) -> Tensor:
         """A table's part of `words`, which may be given as bytes."""
-        return words.view(torch.int64).narrow(0, self._starts[number], sum(_sizes(self.tables[number])))
+        # In inference mode, a view of another dtype would not share the version counter.
+        words = words if words.dtype == torch.int64 else words.view(torch.int64)
+        return words.narrow(0, self._starts[number], sum(_sizes(self.tables[number])))
 
     def view(self, words: Tensor, number: int) -> Map:
         table = self.tables[number]

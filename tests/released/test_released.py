@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import opspack
 from tests.released import programs
@@ -64,6 +65,17 @@ def test_quantized(folder, device):
     served.load_state_dict(torch.load(folder / "quantized.state.pt"))
     check(folder, "quantized", programs.serve(served))
     check(folder, "quantized", programs.serve(unpickle(folder / "quantized.pickle.pt").to(device)))
+
+
+def test_quantized_distributed_checkpoint(folder, tmp_path):
+    """The first release stored no `usage`, so it takes the upgrade step of docs/quantized.md."""
+    dcp.save(torch.load(folder / "quantized.state.pt"), checkpoint_id=tmp_path)
+    served = opspack.QuantizedTableBatchedEmbedding(programs.TABLES, programs.FORMATS, [0, 1, 1])
+    dcp.load(
+        state := served.state_dict(), checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True)
+    )
+    served.load_state_dict(state)
+    check(folder, "quantized", programs.serve(served))
 
 
 def test_exported_program(folder):

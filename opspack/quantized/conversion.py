@@ -1,8 +1,11 @@
 """`quantize`, and how the parts of a model are found and named."""
 
+import contextlib
 import copy
+import functools
 import reprlib
-from collections.abc import Mapping
+import types
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -84,17 +87,63 @@ def _check_replaceable(model: nn.Module, modules: Mapping[str, TableModule]) -> 
                 f"{path or 'model'} has a forward or forward hooks of its own, which its quantized copy would lack; "
                 "move them to a module that holds it"
             )
-    storages = {module.weight.untyped_storage(): path for path, module in modules.items()}
-    for path, module in model.named_modules():
-        members = {**vars(module), **dict(module.named_parameters(recurse=False))} | dict(
-            module.named_buffers("", False)
-        )
-        for name, value in () if isinstance(module, TableModule) else members.items():
-            if isinstance(value, Tensor) and private.has_storage(value) and value.untyped_storage() in storages:
+        for name in "lookup", "matrix", "dot":
+            if getattr(getattr(module, name), "__func__", None) is not getattr(TableModule, name):
                 raise ValueError(
-                    f"{plain_name(f'{path}.{name}')} shares memory with the tables of "
-                    f"{storages[value.untyped_storage()]}, so it would stay in floats; call matrix(name) in forward"
+                    f"{path or 'model'} has a {name} of its own, which its quantized copy would lack; "
+                    "move it to a module that holds it"
                 )
+    storages = {module.weight.untyped_storage(): path for path, module in modules.items()}
+    for name, value in _members(model):
+        if isinstance(value, Tensor) and private.has_storage(value) and value.untyped_storage() in storages:
+            raise ValueError(
+                f"{name} shares memory with the tables of {storages[value.untyped_storage()]}, "
+                "so it would stay in floats; call matrix(name) in forward"
+            )
+
+
+def _members(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """All that modules other than the embedding ones hold, each with the path of the attribute that leads to it."""
+    for path, module in model.named_modules():
+        # Parameters and buffers come first, so that they are found under their own names.
+        members = dict((*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))) | vars(module)
+        seen: dict[int, Any] = {}
+        for name, member in () if isinstance(module, TableModule) else members.items():
+            waiting = [member]
+            while waiting:
+                if id(value := waiting.pop()) not in seen:
+                    seen[id(value)] = value
+                    waiting += _held_by(value)
+                    yield plain_name(f"{path}.{name}"), value
+
+
+def _held_by(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if not isinstance(value, types.FunctionType):
+        return []
+    held: list[Any] = [value.__defaults__, value.__kwdefaults__]
+    for cell in value.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It may be empty.
+            held.append(cell.cell_contents)
+    return held
+
+
+def _check_independent(result: nn.Module, model: nn.Module) -> None:
+    """`deepcopy` leaves functions as they are, with all that they refer to."""
+    originals = {id(own) for own in (*model.modules(), *model.parameters(), *model.buffers())}
+    for name, value in _members(result):
+        if id(value) in originals:
+            raise ValueError(
+                f"{name} is a function that refers to the trained model, and would still do so in the copy; "
+                "make it a method, and compile a module with its compile()"
+            )
 
 
 def quantize(
@@ -114,10 +163,12 @@ def quantize(
     modules = trained_modules("model", model)
     model, chosen, options = unwrapped(model), share_out(modules, formats), {} if device is None else {"device": device}
     _check_replaceable(model, modules)
-    replacements = {}
+    optimizers = (value for _, value in _members(model) if isinstance(value, torch.optim.Optimizer))
+    replacements: dict[int, Any] = dict.fromkeys(map(id, optimizers))  # They hold the float tables.
     for path, module in modules.items():
         stamp = stamps.of(module)  # First, since a stamp may be older than the rows, but never newer.
         served = replacements[id(module)] = QuantizedTableBatchedEmbedding.from_float(module, chosen[path], **options)
         stamps.write(served.weight, stamp)
     result = copy.deepcopy(model, replacements).eval().requires_grad_(False)
+    _check_independent(result, model)
     return result if device is None else result.to(device)

@@ -105,6 +105,33 @@ def test_quantize_refuses(change, formats, words):
         opspack.quantize(model, formats)
 
 
+@pytest.mark.parametrize(
+    ("path", "name", "make", "words"),
+    [
+        ("", "forward", lambda own: torch.compile(own.forward), "forward is a function that refers to the trained"),
+        ("head", "steps", lambda own: [lambda x: own[2](x)], "head.steps is a function that refers to the trained"),
+        ("", "views", lambda own: {"a": [own.other.table("item")]}, "views shares memory with the tables of other"),
+        ("other", "lookup", lambda own: own.matrix, "other has a lookup of its own"),
+    ],
+)
+def test_quantize_refuses_what_a_copy_would_not_follow(path, name, make, words):
+    part = (model := Model()).get_submodule(path)
+    setattr(part, name, make(part))
+    with pytest.raises(ValueError, match=words):
+        opspack.quantize(model, FORMATS)
+
+
+def test_quantize_takes_compiled_parts_and_methods_and_leaves_optimizers_out():
+    model, ids = Model(), torch.randint(30, (4, 3))
+    expected = opspack.quantize(model, FORMATS)(ids)
+    model.optimizer, model.run = opspack.optim.Adam(model.named.parameters()), model.forward
+    model.head = torch.compile(model.head, backend="eager")
+    model.other.compile(backend="eager")
+    served = opspack.quantize(model, FORMATS)
+    train(model)
+    assert served.optimizer is None and torch.equal(served.run(ids), expected)
+
+
 def test_deltas_bring_a_copy_up_to_date(device, tmp_path):
     tracker = RowTracker(model := Model(device))
     served, on_cpu = opspack.quantize(model, FORMATS), opspack.quantize(model, FORMATS, device="cpu")

@@ -12,6 +12,7 @@ from opspack.optim.checkpoint import check_group_sizes
 from opspack.tbe.base import TableModule
 from opspack.tbe.checkpoint import key
 from opspack.tbe.dynamic import checkpoint as map_checkpoint
+from opspack.tbe.dynamic.faults import records_problem
 from opspack.tbe.layout import DynamicTable, Table
 
 _Kept = Tensor | slice
@@ -105,7 +106,7 @@ def _fit_module(module: TableModule, prefix: str, fitted: dict[str, Any], change
 def _fit_table(table: Table, name: str, saved: dict[str, Any], own: dict[str, Any]) -> tuple[dict[str, Any], _Kept]:
     kept: _Kept = slice(None)
     if isinstance(table, DynamicTable) and saved.keys() >= {"records", "counters"}:
-        if problem := map_checkpoint.records_problem(name, saved):
+        if problem := records_problem(name, saved):
             raise ValueError(problem)
         saved, kept = map_checkpoint.resized(table, saved, own)
     if len(saved["weight"]) == table.rows:

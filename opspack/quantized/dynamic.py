@@ -51,6 +51,8 @@ class Snapshot:
 
     def __init__(self, module: TableModule) -> None:
         self._layout = layout = module._layout
+        if layout.dynamic:
+            ops.follow_writes(module._maps, layout)
         views = {number: maps.view(module._maps, layout, number) for number in layout.dynamic}
         self.ids = {number: own.records[:, 0].where(own.live(), -1) for number, own in views.items()}
 

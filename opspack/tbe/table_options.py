@@ -1,10 +1,12 @@
-"""Keeps other optimizers from ignoring a table's options, such as `lr_scale`, since they see one flat weight."""
+"""Keeps torch's optimizers and averages from ignoring a table's options, since they see one flat weight."""
 
 import functools
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.swa_utils import AveragedModel
 
 from opspack.runtime import private
 from opspack.tbe.gradient import RowGradient
@@ -15,11 +17,31 @@ def watch(layout: Layout) -> None:
     """Until a table has such an option, nobody's optimizer pays for the hook."""
     if any(table.lr_scale != 1 or not table.trainable for table in layout.tables) or layout.dynamic:
         _register_hook()
+    if layout.dynamic:
+        _watch_averages()
 
 
 @functools.cache
 def _register_hook() -> None:
     register_optimizer_step_pre_hook(keep_table_options)
+
+
+@functools.cache
+def _watch_averages() -> None:
+    register_module_module_registration_hook(_refuse_average)
+
+
+def _refuse_average(owner: torch.nn.Module, attribute: str, model: torch.nn.Module | None) -> None:
+    if not isinstance(owner, AveragedModel) or attribute != "module" or model is None:
+        return
+    for weight in model.parameters():
+        spec = getattr(weight, SPEC_ATTRIBUTE, None)
+        for table in Layout.of(spec).dynamic.values() if spec else ():
+            if table.trainable and weight.requires_grad:
+                raise NotImplementedError(
+                    f"AveragedModel would mix the ids of the dynamic table {table.name!r}, whose rows change hands; "
+                    "average only the other modules"
+                )
 
 
 def keep_table_options(optimizer: torch.optim.Optimizer, *_: Any) -> None:

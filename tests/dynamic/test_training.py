@@ -250,6 +250,26 @@ def test_other_misuse_is_told():
         train(module.share_memory(), optimizer, batches("cpu", 1))
 
 
+def test_an_averaged_model_is_refused():
+    model = torch.nn.Sequential(churning("cpu")[0], torch.nn.Linear(4, 1))
+    with pytest.raises(NotImplementedError, match="AveragedModel would mix the ids of the dynamic table 't'"):
+        torch.optim.swa_utils.AveragedModel(model)
+    torch.optim.swa_utils.AveragedModel(model[1])
+
+
+def test_an_average_of_state_dicts_is_refused_until_a_load():
+    module, optimizer = churning("cpu")
+    average, batch = copy.deepcopy(module), next(batches("cpu", 1))
+    train(module, optimizer, batches("cpu", 8))
+    for mean, entry in zip(average.state_dict().values(), module.state_dict().values(), strict=True):
+        mean.copy_(0.99 * mean + 0.01 * entry)
+    for use in lambda: average(*batch), lambda: opspack.quantize(average, "int8"):
+        with pytest.raises(RuntimeError, match=r"a write has spoilt .* tables\.t\.records"):
+            use()
+    average.load_state_dict(module.state_dict())
+    assert torch.equal(average(*batch), module(*batch))
+
+
 def test_ops_pass_opcheck(device):
     module, optimizer = churning(device)
     train(module, optimizer, batches(device, 4))

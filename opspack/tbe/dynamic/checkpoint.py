@@ -12,6 +12,7 @@ from opspack.runtime.state_dicts import apart, memory_problem
 from opspack.tbe import checkpoint
 from opspack.tbe.dynamic import maps as module_maps
 from opspack.tbe.dynamic import ops
+from opspack.tbe.dynamic.faults import records_problem
 from opspack.tbe.dynamic.layout import STAMP_MASK, C, Map
 from opspack.tbe.layout import DynamicTable, Layout
 
@@ -62,26 +63,10 @@ def _problem(key: str, value: Any, shape: torch.Size, maps: Tensor | None) -> st
     )
 
 
-def records_problem(key: str, given: dict[str, Tensor]) -> str | None:
-    """A step gives out rows in order, each to one id."""
-    if given["records"].is_meta:
-        return None
-    (ids, scores), counters = given["records"].unbind(1), given["counters"].tolist()
-    used, clock = counters[C.kUsed], counters[C.kClock]
-    fits = min(counters) >= 0 and used <= len(ids) and clock < STAMP_MASK // 2 and counters[C.kCursor] < max(used, 1)
-    if not fits or (ids[:used] == -1).any() or (ids[used:] != -1).any():
-        return f"{key} does not fit the table's counters; load both from one checkpoint"
-    if (scores < 0).any() or (scores & STAMP_MASK > clock).any():
-        return f"{key} has steps later than the table's counters; load both from one checkpoint"
-    if (repeats := (ordered := ids[:used].sort().values)[1:][ordered[1:] == ordered[:-1]]).numel():
-        return f"{key} gives the id {int(repeats[0])} two rows; load it as it was saved"
-    return None
-
-
 def load_(maps: Tensor, layout: Layout, chosen: dict[int, dict[str, Tensor]]) -> None:
     views = {number: entries(maps, layout, number) for number in chosen}
     pairs = [(views[number][part], value) for number, given in chosen.items() for part, value in given.items()]
-    ops.follow_writes(maps, layout)
+    ops.follow_writes(maps, layout, replaced=chosen)
     for target, value in apart(pairs):
         target.copy_(value)
     for number, given in chosen.items():

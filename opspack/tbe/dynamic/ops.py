@@ -1,17 +1,19 @@
 """The ops of dynamic tables. `maps` is a module's one int64 tensor, which `layout.py` lays out."""
 
 import contextlib
+from collections.abc import Container
 
 import torch
 from torch import Tensor
 
 from opspack.meta import dynamic as meta
-from opspack.runtime import private
+from opspack.runtime import graphs, private
 from opspack.runtime.dispatch import Backends
 from opspack.runtime.operators import operator
 from opspack.runtime.plans.recorder import planned
 from opspack.tbe import locks
 from opspack.tbe.dynamic import kernels, reference
+from opspack.tbe.dynamic.faults import records_problem
 from opspack.tbe.dynamic.kernels import Admitted, NewRows, Owners
 from opspack.tbe.dynamic.layout import MapLayout
 from opspack.tbe.host import row_cache
@@ -39,12 +41,22 @@ def is_indexed(maps: Tensor) -> bool:
     return not hasattr(maps, _INDEXED) or maps.is_inference() or getattr(maps, _INDEXED) == private.version(maps)
 
 
-def follow_writes(maps: Tensor, layout: Layout) -> None:
-    """Builds the indexes again if something has written to the records, as a load into a live state dict does."""
+def follow_writes(maps: Tensor, layout: Layout, replaced: Container[int] = ()) -> None:
+    """Builds the indexes again if something has written to the records, as a load into a live state dict does.
+
+    Outside a capture, it first checks them as a load would. It leaves out tables that are about to be `replaced`.
+    """
     if is_indexed(maps):
         return
     with _indexing:
         for number in () if is_indexed(maps) or maps.is_meta else layout.dynamic:
+            if number in replaced:
+                continue
+            own = MapLayout.of(layout).view(maps, number)
+            given = {"records": own.records, "counters": own.counters}
+            key = f"tables.{own.table.name}.records"
+            if not graphs.capture_id(maps.device) and (problem := records_problem(key, given)):
+                raise RuntimeError(f"a write has spoilt a dynamic table, whose ids cannot be averaged: {problem}")
             index_(maps, layout, number)
         note_indexed(maps)
 

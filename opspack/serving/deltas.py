@@ -12,15 +12,23 @@ from opspack.serving.graph import Graph
 from opspack.serving.signatures import Wanted, dtype_name
 
 
-def modules(graph: Graph, calls: Calls) -> dict[str, Any]:
+def modules(program: torch.export.ExportedProgram, graph: Graph, calls: Calls) -> dict[str, Any]:
     """The quantized modules that follow a tracker, by their paths."""
     found = {}
     for name, (op, spec) in graph.specs.items():
         if op == "opspack::quantized_lookup" and (stamp := stamps.read(graph.tables[name])).origin:
             layout, weight = PackedLayout.of(spec.partition("|")[0]), Wanted.like(name, graph.tables[name])
             tables = {own.name: _table(calls, layout, n, weight) for n, own in enumerate(layout.plain.tables)}
-            found[plain_name(name.rpartition(".")[0])] = {**stamp._asdict(), "tables": tables}
+            # Of the paths of a shared module, export may use any, but a delta has the first.
+            address = graph.tables[name].data_ptr()
+            first = next((key for key, own in program.state_dict.items() if own.data_ptr() == address), name)
+            path = _owner(name) if first in graph.specs or _owner(first) in found else _owner(first)
+            found[path] = {**stamp._asdict(), "tables": tables}
     return found
+
+
+def _owner(name: str) -> str:
+    return plain_name(name.rpartition(".")[0])
 
 
 def out_of_reach(graph: Graph) -> list[int]:

@@ -113,7 +113,7 @@ class Contents:
             "target": target,
             "inputs": signatures.describe(inputs, program.range_constraints),
             "tables": {name: {"on_gpu": table.is_cuda} for name, table in self.graph.tables.items()},
-            "modules": deltas.modules(self.graph, self._calls),
+            "modules": deltas.modules(program, self.graph, self._calls),
             "out_of_reach": deltas.out_of_reach(self.graph),
             "dense": deltas.dense_weights(program, self.graph),
             "calls": self._calls.described,

@@ -61,6 +61,15 @@ def test_deltas_reach_static_and_dynamic_tables(device, tmp_path):
     assert removed
 
 
+def test_the_dense_weights_beside_a_shared_module_are_found(tmp_path):
+    trainer = Trainer()
+    trainer.model.again = trainer.model.held[0]
+    trainer.model.register_buffer("scale", torch.ones(1))
+    # Only a delta that fits gets as far as asking for a setter.
+    with trainer.package(tmp_path / "package") as served, pytest.raises(Refused, match="pass a setter"):
+        served.apply(trainer.publish())
+
+
 def test_a_refused_delta_gets_the_words_of_python_and_changes_nothing(tmp_path):
     trainer = Trainer()
     twin = opspack.quantize(trainer.model, "int8")

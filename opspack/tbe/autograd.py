@@ -5,21 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opspack.runtime import faults, private
+from opspack.runtime import private
 from opspack.tbe import ownership
 from opspack.tbe.host import row_cache
 from opspack.tbe.layout import FLOAT_NAMES, Layout
-from opspack.tbe.ops import lookup, sort, table_grad, weights_grad
+from opspack.tbe.ops import lookup, table_grad, weights_grad
 from opspack.tbe.token import Token, row_gradient
-
-_EARLY_LOOKUPS = 1 << 21
 
 
 def note_tables(
     ctx: Any, weight: Tensor, token: Tensor | None, spec: str, partner: Tensor | None, output: Tensor
 ) -> Tensor | None:
     """Sets up an op that multiplies rows by `partner`, its fourth argument. Returns what to save of the tables."""
-    ctx.token, ctx.spec, ctx.lookups = token, spec, None
+    ctx.token, ctx.spec = token, spec
     ctx.dtype = ctx.grad_dtype = weight.dtype
     if token is not None and type(output) is Tensor:
         ctx.grad_dtype = (weight.grad_dtype if weight.is_leaf else None) or ctx.dtype  # Or autograd would cast it.
@@ -47,24 +45,15 @@ def tables_gradient(
     nested = torch.is_grad_enabled() and (grad.requires_grad or ctx.needs_input_grad[3])
     token, batch = None if nested else ctx.token, (indices, offsets, weights)
     if type(token) is Tensor and type(grad) is Tensor:
-        lookups, ctx.lookups = ctx.lookups or sort(*batch, ctx.spec), None
-        return row_gradient(of_bags, lookups, ctx.spec, ctx.dtype, ctx.grad_dtype)
+        return row_gradient(of_bags, *batch, ctx.spec, ctx.dtype, ctx.grad_dtype)
     return table_grad(of_bags, *batch, Token(token) if type(token) is Tensor else token, ctx.spec, ctx.dtype)
-
-
-def _sorts_early(indices: Tensor) -> bool:
-    """Launches take several times as long on autograd's thread, which counts where the host bounds a step."""
-    return indices.is_cuda and indices.shape[-1] <= _EARLY_LOOKUPS and not torch.cuda.is_current_stream_capturing()
 
 
 def _setup_lookup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     weight, indices, offsets, weights, token, spec, _ = inputs
-    ctx.save_for_backward(indices, offsets, weights, note_tables(ctx, weight, token, spec, weights, output))
     if token is not None and type(output) is Tensor:
         ownership.watch(ctx, output)
-        if type(token) is Tensor and _sorts_early(indices):
-            with faults.postponed():
-                ctx.lookups = sort(indices, offsets, weights, spec)
+    ctx.save_for_backward(indices, offsets, weights, note_tables(ctx, weight, token, spec, weights, output))
 
 
 def _lookup_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

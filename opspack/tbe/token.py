@@ -1,6 +1,5 @@
 """How backward comes to return a `RowGradient` through the dispatcher, and from a compiled graph."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,10 +15,15 @@ from opspack.tbe.parts import Part, Sum
 
 
 def row_gradient(
-    output_grad: Tensor, lookups: Sequence[Tensor], spec: str, table_dtype: torch.dtype, dtype: torch.dtype
+    output_grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    spec: str,
+    table_dtype: torch.dtype,
+    dtype: torch.dtype,
 ) -> RowGradient:
-    """`lookups` are the results of `tbe_sort`."""
-    layout = Layout.of(spec)
+    layout, lookups = Layout.of(spec), ops.sort(indices, offsets, weights, spec)
     part = Part.of(ops.for_owner(layout, ownership.owned(output_grad), lookups))
     total = Sum(layout.owner.spec, output_grad.device, [part])
     return _wrap(total, table_dtype == torch.float16, dtype)
@@ -64,7 +68,7 @@ class Token(Tensor):
             return op(*args[:4], args[4].empty, *args[5:])
         if op is torch.ops.opspack.tbe_table_grad.default:
             output_grad, indices, offsets, per_sample_weights, _, spec, dtype = args
-            return row_gradient(output_grad, ops.sort(indices, offsets, per_sample_weights, spec), spec, dtype, dtype)
+            return row_gradient(output_grad, indices, offsets, per_sample_weights, spec, dtype, dtype)
         args, kwargs = pytree.tree_map_only(Token, lambda token: token.empty, (args, kwargs or {}))
         return pytree.tree_map_only(Tensor, Token, op(*args, **kwargs))
 

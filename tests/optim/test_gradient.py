@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import opspack
-from opspack.tbe import autograd, ownership
+from opspack.tbe import ownership
 from tests.optim import programs
 from tests.optim.programs import HEADS, Trainer
 from tests.tbe import plain
@@ -72,16 +72,6 @@ def test_only_a_small_output_gradient_is_copied_though_nothing_shares_it(device,
     (output * 3).sum().backward()
     assert (module.weight.grad._contents.read().parts[0].output_grad.data_ptr() not in addresses) == copied
     assert module.weight.grad.tolist()[:2] == [0, 3 * batch]
-
-
-def test_a_sort_in_the_forward_serves_each_backward(device, monkeypatch):
-    monkeypatch.setattr(autograd, "_sorts_early", lambda indices: True)
-    module, weights = plain.build([(3, 1)], device), torch.tensor([2.0, 5.0], device=device, requires_grad=True)
-    output = module(torch.tensor([2, 0], device=device), torch.tensor([0, 2], device=device), weights)
-    assert output.grad_fn.lookups is not None
-    for count in 1, 2:
-        output.sum().backward(retain_graph=True)
-        assert module.weight.grad.tolist()[:3] == [5 * count, 0, 2 * count] and output.grad_fn.lookups is None
 
 
 def test_batched_output_gradients_are_refused():

@@ -38,7 +38,7 @@ sanitize: $(VENV)/.dev
 # These tests launch every kernel, on good and bad input. The others spend many minutes in torch's own kernels.
 GPU_TESTS ?= tests/differential tests/*/test_errors.py tests/*/test_lookup.py tests/tbe/test_bad_input.py \
   tests/tbe/test_variable_batch.py tests/tbe/test_plans.py tests/jagged/test_conversion.py tests/sparse/test_values.py \
-  tests/quantized/test_update.py tests/quantized/test_codec.py tests/transfer/test_masked.py
+  tests/quantized/test_update.py tests/quantized/test_codec.py tests/transfer/test_masked.py tests/dynamic/test_policy.py
 sanitize-gpu: $(GPU_TOOLS)
 $(GPU_TOOLS): $(VENV)/.dev
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --target-processes all --report-api-errors no \

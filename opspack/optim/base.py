@@ -26,6 +26,7 @@ from opspack.runtime.private import outside_dynamo
 from opspack.tbe.base import IN_BACKWARD_HOOKS
 from opspack.tbe.checkpoint import refuse_view_among, refuse_views
 from opspack.tbe.gradient import fit_half_tables
+from opspack.tbe.host.placement import HOST_ATTRIBUTE
 from opspack.tbe.parts import CLAMPED
 from opspack.tbe.table_options import keep_table_options
 
@@ -242,6 +243,10 @@ class RowOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Programs also call it with a new `state` alone, to reset an optimizer."""
         super().__setstate__({"state": getattr(self, "state", defaultdict(dict)), **state})
+        for parameter, own in state.get("_states", {}).items():
+            if getattr(parameter, HOST_ATTRIBUTE, False):  # Now, since its first step may be in a CUDA graph.
+                own.follow(parameter)
+                own.join_cache()
         for group in self.param_groups if "_states" in state else ():
             self._connect(group, group["params"])  # type: ignore[arg-type]
 

@@ -100,8 +100,12 @@ class State:
             self.buffers.append((placement.zeros if on_host else pages.zeros)(shape, dtype, parameter.device))
             if initial:
                 self.buffers[-1].fill_(initial)
+        self.join_cache()
+
+    def join_cache(self) -> None:
+        """Has the tables' row cache, if they have one, keep these states beside its rows."""
         if self._cache:
-            per_element = 1 + len(RULES[rule].element_states)
+            per_element = 1 + len(RULES[self.rule].element_states)
             self._cache.hold_states(self.buffers[1:per_element], self.buffers[per_element:])
 
     def _host_states(self, on_host: bool) -> list[bool]:
@@ -176,6 +180,11 @@ class State:
             self._cache = rows
         if self.buffers[0].device == device and self.on_host == on_host:
             return False
+        if graphs.capture_id(device):
+            raise RuntimeError(
+                "a parameter has moved since its optimizer was made or copied, and a CUDA graph cannot move its state; "
+                "call optimizer.step() once before the capture"
+            )
         counters, *states = self.buffers
         placed = zip(states, self._host_states(on_host), strict=True)
         states = [placement.moved(state, state.dtype, device) if host else state.to(device) for state, host in placed]
@@ -212,9 +221,7 @@ class State:
         rule, stochastic = self.rule_in(group), group["stochastic_rounding"]
         layout, touched = Layout.of(self.spec), None
         meta.check_weight(parameter, layout)
-        if self._cache:
-            per_element = 1 + len(RULES[rule].element_states)
-            self._cache.hold_states(self.buffers[1:per_element], self.buffers[per_element:])
+        self.join_cache()
         if isinstance(grad, RowGradient) and grad._contents.spec == self.spec:
             total = grad._contents.read()
             if total.dense is None:

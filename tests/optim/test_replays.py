@@ -1,9 +1,12 @@
 """What a gradient that CUDA graphs write to refuses. `test_programs.py` has what it does."""
 
+import copy
+
 import pytest
 import torch
 
 import opspack
+from opspack.optim import state
 from opspack.tbe import replays
 from tests import graphs
 from tests.optim import programs
@@ -60,6 +63,25 @@ def test_a_captured_step_reports_what_it_cannot_see(sides, extra):
     with pytest.raises(NotImplementedError, match="That step changed no row"):
         graphs.check()
     programs.assert_same(ours, dense)
+
+
+def test_the_first_step_of_a_copy_with_host_tables_may_be_captured(device, monkeypatch):
+    graphs.install(monkeypatch, device)
+    ours = copy.deepcopy(Trainer.of_opspack(device, "host", "Adagrad", False))
+    dense, ours.static = Trainer.plain(ours, "Adagrad", False), ours.batch(0)
+    captured(ours, backward, Trainer.step).replay()
+    backward(dense)
+    dense.step()
+    programs.assert_same(ours, dense)
+
+
+def test_state_that_has_yet_to_move_is_not_captured(monkeypatch):
+    original = Trainer.of_opspack("cpu", "host", "Adagrad", False)
+    _, ours = copy.deepcopy([original.optimizer, original])  # The weight learns only later that it is on the host.
+    backward(ours)
+    monkeypatch.setattr(state.graphs, "capture_id", lambda device: 1)
+    with pytest.raises(RuntimeError, match="once before the capture"):
+        ours.step()
 
 
 def test_a_view_between_replays_is_refused(sides):

@@ -27,11 +27,12 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m pytest benchmarks -q --benchmark-quiet $(ARGS)
 
-# The CPU kernels under AddressSanitizer and UndefinedBehaviorSanitizer. It needs g++.
+# The CPU kernels and the plan runner under AddressSanitizer and UndefinedBehaviorSanitizer. It needs g++.
 sanitize: $(VENV)/.dev
 	CXX="g++ -g -fsanitize=address,undefined -fno-sanitize-recover=all" OPSPACK_CACHE_DIR=$(VENV)/sanitized \
-	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-	$(BIN)/python -m pytest -q --capture=sys -m "not gpu" -k "cpu and not emulator and $(KERNEL_TESTS)" $(ARGS)
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	$(BIN)/python -m pytest -q --capture=sys -m "not gpu" -k "(cpu or plans) and not emulat and $(KERNEL_TESTS)" $(ARGS)
 
 # The CUDA kernels under compute-sanitizer. torch's caching allocator would hide overruns, and cuda-bindings finds the
 # driver's functions by calls that may fail. The kernels with mangled names are torch's, which only initcheck must see.

@@ -38,6 +38,9 @@ ARGUMENTS = {
     "reorder_batched_ad_indices": (JOINED[0], wave(6), *JOINED[1:], 3),
     "cat_reorder_batched_ad_indices": (JOINED[0], [IDS[:3], IDS[3:]], *JOINED[1:], 3, False, 6),
     "reorder_batched_sequence_embeddings": (JOINED[0], VALUES, *JOINED[1:], 3),
+    "create_zch_buffer": (4, True),
+    "murmur_hash3": (IDS, 0, 1),
+    "zero_collision_hash": (IDS, torch.arange(16)[:, None], 16, True, -1, True),
     "pack_segments": (VALUES, LENGTHS, 2),
     "pack_segments_v2": (VALUES, LENGTHS, 2, False, True),
 }
@@ -59,6 +62,7 @@ def with_each_tensor(name, change):
 
 # FBGEMM gives the dimensions of these ops' values a meaning, or checks them.
 SHAPED = ("asynchronous_", "jagged_to_padded", "jagged_1d", "jagged_slice", "masked_select_jagged", "stacked_jagged_1d")
+SHAPED += ("murmur_hash3", "zero_collision_hash")
 
 
 @each_op

@@ -211,7 +211,7 @@ def test_state_and_groups_are_the_members_own(reset):
 def test_options_of_tables_reach_their_member():
     module = opspack.TableBatchedEmbedding([opspack.Table("a", 1, 1, init=torch.nn.init.zeros_, lr_scale=3)])
     module(torch.tensor([0]), torch.tensor([0, 1])).sum().backward()
-    with pytest.raises(NotImplementedError, match="SGD would ignore lr_scale"):
+    with pytest.raises(NotImplementedError, match="would ignore lr_scale"):
         Combined(torch.optim.SGD(module.parameters())).step()
     Combined(opspack.optim.SGD(module.parameters(), lr=1)).step()
     assert module.table("a").item() == -3

@@ -238,7 +238,7 @@ def test_stock_optimizers_on_fp16_tables(device, options, extra):
         pytest.skip("torch's fused SGD for the CPU leaves most fp16 elements unchanged")
     module = plain.build([(rows, programs.DIM) for rows in programs.ROWS], device, dtype=torch.float16)
     dense = programs.PlainTables(module)
-    for model, own in (module, options), (dense, {**options, "fused": None}):
+    for model, own in (module, options), (dense, {"momentum": 0.5} if "momentum" in options else options):
         optimizer = stock(model.parameters(), lr=0.1, **own)
         if extra == "a hook":
             model.weight.register_hook(lambda grad: grad.clamp(-1, 1))

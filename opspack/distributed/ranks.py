@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from opspack.runtime.integers import ceil_div
+
 Shape = tuple[str, Sequence[int]]
 """A tensor's dtype, by name, and its sizes."""
 
@@ -81,7 +83,7 @@ def _bytes(shape: Shape) -> int:
 
 
 def _room(shape: Shape) -> int:
-    return -(-_bytes(shape) // _ALIGNMENT) * _ALIGNMENT
+    return ceil_div(_bytes(shape), _ALIGNMENT) * _ALIGNMENT
 
 
 def _unpack(packed: Tensor, shapes: list[Shape]) -> list[Tensor]:

@@ -78,7 +78,6 @@ class Combined(Optimizer):
     """
 
     optimizers: tuple[Optimizer, ...]
-    _knows_tables = True  # Each member answers for itself.
 
     def __init__(self, *optimizers: Optimizer) -> None:
         _check_members(optimizers)

@@ -5,6 +5,8 @@
 
 #include "common/base.h"
 
+#define LAMBDA_INLINE __attribute__((always_inline))
+
 // CPU_KERNEL(name, Args) { ... } reads its arguments from `a`, and the number of torch's threads from `threads`.
 // Allocate outside `parallel_for` only: a failure there becomes a MemoryError, and one inside would end the process.
 #define CPU_KERNEL(name, Args)                           \
@@ -44,10 +46,15 @@ inline void parallel_for(int threads, i64 tasks, Body body) {
   start_threads(run, &work, threads, 0);
 }
 
-// Asks for `bytes` at `address`, which need not be valid, to be brought into the cache.
+// Asks for the line at `address`, which need not be valid. It goes to L2, which takes more misses at once than L1.
+INLINE void prefetch_line(u64 address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
 INLINE void prefetch(const void* address, i64 bytes) {
   const u64 start = reinterpret_cast<u64>(address);
-  for (u64 line = start & ~63ull; line < start + bytes; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
-  }
+  for (u64 line = start & ~63ull; line < start + bytes; line += 64) prefetch_line(line);
+}
+
+// For an array that is read in order beside scattered rows, whose prefetches crowd out the hardware's own.
+INLINE void prefetch_stream(const void* address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<u64>(address) + 512), 0, 3);
 }

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "common/fault.h"
+#ifndef __CUDACC__
+#include "common/rising.h"
+#endif
 
 constexpr i64 kEndless = 1ll << 62;
 
@@ -47,6 +50,12 @@ struct Offsets {
 
   // Checks the entries first, first + step, ... up to `last`. Returns the first of them that decreases, or 0.
   INLINE i64 check_up_to(i64 last, Fault* fault, i64 first, i64 step) const {
+#ifndef __CUDACC__
+    if (step == 1 && first == 0 && last >= 0) {
+      if (entries.bytes == 8 && rises_within(static_cast<const i64*>(entries.data), last + 1, limit)) return 0;
+      if (entries.bytes == 4 && rises_within(static_cast<const i32*>(entries.data), last + 1, limit)) return 0;
+    }
+#endif
     i64 decrease = 0;
     for (i64 i = first; i <= last; i += step) {
       const i64 entry = entries[i];

@@ -1,12 +1,16 @@
 // See sources.h.
 #include "jagged/sources.h"
 #include "jagged/resolve_rows.h"
+#include "jagged/short_runs.h"
 
 CPU_KERNEL(write_sources, Args) {
-  resolve_rows(a.map, a.fault, a.rows, a.tile, threads, [&](i64 row, Run run) {
-    T* const out = a.out + row;
-    const i64 first = run.source < 0 ? a.missing : run.source, keep = run.source < 0 ? 0 : -1;
-#pragma omp simd
-    for (i64 i = 0; i < run.count; ++i) out[i] = first + (i & keep);
+  resolve_rows(a, a.rows, a.tile, threads, [](const Args& own, Place at, Run run) LAMBDA_INLINE {
+    if (run.source < 0) {
+      for (i64 i = 0; i < run.count; ++i) own.out[at.row + i] = own.missing;
+    } else if (run.count == 1) {
+      own.out[at.row] = run.source;
+    } else {
+      count_up(own.out + at.row, run.source, run.count, at.end - at.row);
+    }
   });
 }

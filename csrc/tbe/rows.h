@@ -15,7 +15,18 @@ struct Sums {
   int tail;
 
   explicit Sums(int columns) : tail(columns - (N - 1) * kLanes) {}
+  INLINE int columns() const { return (N - 1) * kLanes + tail; }
+  INLINE Sums zeroed() const { return Sums(columns()); }  // A copy would pass through memory.
   INLINE int lanes(int vector) const { return vector < N - 1 ? kLanes : tail; }
+
+  // Asks for the elements that `add(row)` reads.
+  template <class T>
+  INLINE void prefetch(const T* row) const {
+    const u64 start = reinterpret_cast<u64>(row);
+#pragma GCC unroll 8
+    for (u64 at = 0; at <= (N - 1) * kLanes * sizeof(T); at += 64) prefetch_line(start + at);
+    prefetch_line(start + columns() * sizeof(T) - 1);
+  }
 
   template <class T>
   INLINE void add(const T* row, float scale) {

@@ -2,9 +2,11 @@
 // Small tables are sorted side by side, a thread each; a large one is sorted by all threads.
 // Macros: INDEX and OFFSET (types); POOLED, MEAN, WEIGHTED and PADDED (0 or 1); UNIT (see sorted.h);
 // SOURCED (0 or 1), whether the sources are given.
+#include <cstring>
 #include <memory>
 
 #include "common/cpu.h"
+#include "common/rising.h"
 #include "tbe/sorted.h"
 
 struct SortArgs {
@@ -29,26 +31,52 @@ struct Buffer {
   float* scales;
 };
 
-void write_entries(const SortArgs& a, const Table& table, Buffer target, int threads) {
+// These three take copies of their arguments, which the stores cannot alias. The offsets have been checked.
+
+// For the samples [first, end). A lookup's entry is `shift` past its position.
+void write_entries(const SortArgs a, int feature, u32 rows, i64 first, i64 end, const Buffer target, u32 shift) {
+  const OFFSET* offsets = a.lookups.offsets + feature * a.lookups.batch;
+  for (i64 sample = first; sample < end; ++sample) {
+    const Range bag{u32(offsets[sample]), u32(offsets[sample + 1])};
+    const float factor = MEAN ? 1.0f / float(bag.size()) : 1.0f;
+    for (u32 position = bag.begin; position < bag.end; ++position) {
+      Entry entry{trained_row<PADDED>(a.layout, feature, rows, a.lookups.ids[position]),
+                  source_of<POOLED, UNIT>(a.layout, feature, sample, position)};
+#if SOURCED
+      entry.source = a.sources[position];
+#endif
+      target.entries[position + shift] = entry;
+      if (kScaled) target.scales[position + shift] = WEIGHTED ? a.lookups.weights[position] * factor : factor;
+    }
+  }
+}
+
+void count_digits(const Entry* entries, const Range share, int shift, u32 mask, u32* counts) {
+  std::memset(counts, 0, (mask + 1) * sizeof(u32));
+  for (u32 i = share.begin; i < share.end; ++i) {
+    if (const u32 row = entries[i].row; row != kNoRow) ++counts[row >> shift & mask];
+  }
+}
+
+void scatter(const Buffer source, const Range share, const Buffer target, int shift, u32 mask, u32* places) {
+  for (u32 i = share.begin; i < share.end; ++i) {
+    const Entry entry = source.entries[i];
+    if (entry.row == kNoRow) continue;
+    const u32 to = places[entry.row >> shift & mask]++;
+    target.entries[to] = entry;
+    if (kScaled) target.scales[to] = source.scales[i];
+  }
+}
+
+void write_table(const SortArgs& a, const Table& table, Buffer target, int threads) {
   const i64 batch = a.lookups.batch;
   u32 before = 0;
   for (int i = table.first_feature; i < table.end_feature; ++i) {
     const int feature = a.layout.by_table[i];
     const Range lookups = a.lookups.feature(feature);
     parallel_for(threads, threads, [&](i64 part) {
-      for (i64 sample = batch * part / threads; sample < batch * (part + 1) / threads; ++sample) {
-        const Range bag = a.lookups.bag(feature * batch + sample);
-        const float factor = MEAN ? 1.0f / float(bag.size()) : 1.0f;
-        for (u32 position = bag.begin; position < bag.end; ++position) {
-          const u32 at = before + position - lookups.begin;
-          target.entries[at] = {trained_row<PADDED>(a.layout, feature, table.rows, a.lookups.ids[position]),
-                                source_of<POOLED, UNIT>(a.layout, feature, sample, position)};
-#if SOURCED
-          target.entries[at].source = a.sources[position];
-#endif
-          if (kScaled) target.scales[at] = WEIGHTED ? a.lookups.weights[position] * factor : factor;
-        }
-      }
+      const i64 first = batch * part / threads, end = batch * (part + 1) / threads;
+      write_entries(a, feature, table.rows, first, end, target, before - lookups.begin);
     });
     before += lookups.size();
   }
@@ -57,14 +85,9 @@ void write_entries(const SortArgs& a, const Table& table, Buffer target, int thr
 // One pass, which drops the entries with no row. Returns the number kept. `counts` has room for each thread.
 u32 move_entries(Buffer source, u32 count, Buffer target, int shift, int bits, int threads, Counts* counts) {
   const u32 mask = (1u << bits) - 1;
-  const auto for_each_entry = [&](i64 part, auto visit) {
-    for (u32 i = u64(count) * part / threads, end = u64(count) * (part + 1) / threads; i < end; ++i) {
-      if (source.entries[i].row != kNoRow) visit(i, counts[part][source.entries[i].row >> shift & mask]);
-    }
-  };
+  const auto share = [&](i64 part) { return Range{u32(count * part / threads), u32(count * (part + 1) / threads)}; };
   parallel_for(threads, threads, [&](i64 part) {
-    for (u32 digit = 0; digit <= mask; ++digit) counts[part][digit] = 0;
-    for_each_entry(part, [](u32, u32& seen) { ++seen; });
+    count_digits(source.entries, share(part), shift, mask, counts[part]);
   });
   u32 kept = 0;
   for (u32 digit = 0; digit <= mask; ++digit) {
@@ -74,13 +97,7 @@ u32 move_entries(Buffer source, u32 count, Buffer target, int shift, int bits, i
       kept += own;
     }
   }
-  parallel_for(threads, threads, [&](i64 part) {
-    for_each_entry(part, [&](u32 i, u32& place) {
-      const u32 to = place++;
-      target.entries[to] = source.entries[i];
-      if (kScaled) target.scales[to] = source.scales[i];
-    });
-  });
+  parallel_for(threads, threads, [&](i64 part) { scatter(source, share(part), target, shift, mask, counts[part]); });
   return kept;
 }
 
@@ -93,7 +110,7 @@ void sort_table(const SortArgs& a, i64 number, int threads, Counts* counts) {
   const int needed = row_bits(table.rows),
             passes = ceil_div(needed, lesser(row_bits(segment.count + 32) + 1, kMaxBits));
   const int bits = ceil_div(needed, passes);
-  write_entries(a, table, buffers[passes % 2], threads);
+  write_table(a, table, buffers[passes % 2], threads);
   for (int pass = 0; pass < passes; ++pass) {
     const int from = (passes - pass) % 2;
     segment.count = move_entries(buffers[from], segment.count, buffers[1 - from], pass * bits, bits, threads, counts);
@@ -104,8 +121,7 @@ void sort_table(const SortArgs& a, i64 number, int threads, Counts* counts) {
 
 CPU_KERNEL(tbe_sort, SortArgs) {
   const i64 tables = a.layout.table_count;
-  bool good = true;
-  for (i64 bag = 0; bag < a.layout.feature_count * a.lookups.batch; ++bag) a.lookups.bag(bag, good);
+  const bool good = rises_within(a.lookups.offsets, a.layout.feature_count * a.lookups.batch + 1, a.lookups.count);
   const std::unique_ptr<bool[]> large(new bool[tables]);
   u32 start = 0;
   for (i64 t = 0; t < tables; ++t) {

@@ -28,52 +28,74 @@ INLINE void update_row(const Update& u, const Step& step, const Table& table, u3
   StochasticRounder<Floats, Words> round_at_random(step, table.first_row + number, lane_numbers());
   apply_rule<R>(
       step, table.dim, data.weight, data.states, data.row_state,
-      [&](int column, int lanes) __attribute__((always_inline)) { return load(grad + column, lanes); },
-      [&](Floats w) __attribute__((always_inline)) { return STOCHASTIC ? round_at_random(w) : w; });
+      [&](int column, int lanes) LAMBDA_INLINE { return load(grad + column, lanes); },
+      [&](Floats w) LAMBDA_INLINE { return STOCHASTIC ? round_at_random(w) : w; });
 }
 
-void run_task(const Update& u, const Step step, const Task task, float* grad) {
+// The runs of equal rows among some entries. Listed beforehand, they cost one mispredicted branch each.
+struct Runs {
+  static constexpr u32 kMost = 1024;
+  u32 count = 0, starts[kMost + 1];
+
+  // As many as fit, from `begin` on.
+  INLINE Runs(const Entry* entries, u32 begin, u32 end) {
+    starts[0] = begin;
+    for (u32 entry = begin + 1; entry < end && count < kMost; ++entry) {
+      prefetch_stream(entries + entry);
+      starts[count + 1] = entry;
+      count += entries[entry].row != entries[entry - 1].row;
+    }
+    if (count < kMost) starts[++count] = end;
+  }
+};
+
+// The arguments are copies, which the stores cannot alias.
+void run_task(const Update u, const Step step, const Task task, float* grad) {
   const Table table = u.layout.tables[task.table];
   const Entry* entries = u.sorted.entries;
-  const auto gradient = [&](u32 entry) __attribute__((always_inline)) {
+  const auto gradient = [&](u32 entry) LAMBDA_INLINE {
     return u.grad + gradient_place<i64>(u.layout, POOLED, entries[entry].source, u.grad_stride);
   };
   const u32 ahead = rows_ahead(table.dim * (sizeof(WEIGHT) + R::kStates * sizeof(float)));
-  const auto prefetch_entry = [&](u32 entry) __attribute__((always_inline)) {
-    if (entry >= task.end) return;
-    const u32 row = entries[entry].row;
-    if (!POOLED) prefetch_row(gradient(entry), table.dim * sizeof(GRAD));
-    if (!R::kUpdates || row == entries[entry - 1].row) return;
-    const RowData data = u.data_of(table, row, entry);
+  const u32 terms_ahead = rows_ahead(2 * table.dim * sizeof(GRAD));
+  const auto prefetch_run = [&](u32 entry) LAMBDA_INLINE {
+    if (!R::kUpdates) return;
+    const RowData data = u.data_of(table, entries[entry].row, entry);
     prefetch_row(data.weight, table.dim * sizeof(WEIGHT));
     for (int s = 0; s < R::kStates; ++s) prefetch_row(data.states[s], table.dim * sizeof(float));
     if (R::kRowState) prefetch(data.row_state, 1);
   };
-  // Sums one block of columns over the run that starts at `begin`, and returns the run's end.
-  const auto sum_run = [&](u32 begin, int column, const auto zeros) __attribute__((always_inline)) {
-    const auto in_run = [&](u32 entry) { return entry < task.end && entries[entry].row == entries[begin].row; };
-    for (u32 entry = begin;;) {
-      auto sums = zeros;
-      const u32 first = entry;
+  // Sums one block of columns over a run.
+  const auto sum_run = [&](u32 begin, u32 end, int column, const auto& zeros) LAMBDA_INLINE {
+    for (u32 entry = begin; entry < end;) {
+      auto sums = zeros.zeroed();
+      const u32 first = entry, stop = entry + lesser(end - entry, kTermsInSum);
       do {
-        if (column == 0) prefetch_entry(entry + ahead);
+        if (entry + terms_ahead < task.end) zeros.prefetch(gradient(entry + terms_ahead) + column);
+        if (SCALED) prefetch_stream(u.sorted.scales + entry);
         sums.add(gradient(entry) + column, SCALED ? u.sorted.scales[entry] : 1.0f);
-      } while (in_run(++entry) && entry - first < kTermsInSum);
+      } while (++entry < stop);
       sums.tail = kLanes;  // The buffer is padded, and whole vectors forward from store to load.
       if (first != begin) sums.add(grad + column, 1.0f);
-      sums.store_times(grad + column, in_run(entry) ? 1.0f : step.factor);
-      if (!in_run(entry)) return entry;
+      sums.store_times(grad + column, entry < end ? 1.0f : step.factor);
     }
   };
 
   const int last = (table.dim - 1) / kBlock * kBlock;
-  with_sums(table.dim - last, [&](auto zeros) {
-    for (u32 begin = task.begin, end; begin < task.end; begin = end) {
-      for (int column = 0; column < last; column += kBlock) sum_run(begin, column, Sums<kBlockVectors>(kBlock));
-      end = sum_run(begin, last, zeros);
-      update_row(u, step, table, begin, grad);
-    }
-  });
+  for (u32 begin = task.begin; begin < task.end;) {
+    const Runs runs(entries, begin, task.end);
+    for (u32 run = 0; run < lesser(ahead, runs.count); ++run) prefetch_run(runs.starts[run]);
+    with_sums(table.dim - last, [&](auto zeros) LAMBDA_INLINE {
+      for (u32 run = 0; run < runs.count; ++run) {
+        if (run + ahead < runs.count) prefetch_run(runs.starts[run + ahead]);
+        const u32 first = runs.starts[run], end = runs.starts[run + 1];
+        for (int column = 0; column < last; column += kBlock) sum_run(first, end, column, Sums<kBlockVectors>(kBlock));
+        sum_run(first, end, last, zeros);
+        update_row(u, step, table, first, grad);
+      }
+    });
+    begin = runs.starts[runs.count];
+  }
 }
 
 }  // namespace

@@ -19,8 +19,6 @@ from opspack.tbe.base import TableModule
 from opspack.tbe.embedding_dict import EmbeddingDict
 from opspack.tbe.layout import FLOATS, Layout, Table
 
-_HUGE_FROM = 4 << 20  # Bytes. Packed rows are short, so even small tables miss the TLB on ordinary pages.
-
 
 class QuantizedTableBatchedEmbedding(LoadsWhole):
     """Looks up and pools rows of many quantized tables in one kernel, for inference. The tables start as zeros.
@@ -288,7 +286,7 @@ class QuantizedTableBatchedEmbedding(LoadsWhole):
         was_meta = self.weight.is_meta
         super()._apply(fn, recurse)
         if was_meta:
-            dynamic.clear_(prefer_huge(self.weight, _HUGE_FROM), self._layout)
+            dynamic.clear_(prefer_huge(self.weight), self._layout)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -376,4 +374,4 @@ class QuantizedEmbeddingDict(QuantizedTableBatchedEmbedding):
 def _allocate(size: int, device: torch.device | str | int | None) -> Tensor:
     with torch.inference_mode(False):  # So that it can be loaded into later.
         weight = torch.empty(size, dtype=torch.uint8, device=device)
-    return prefer_huge(weight, _HUGE_FROM)
+    return prefer_huge(weight)

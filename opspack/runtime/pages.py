@@ -6,24 +6,38 @@ import mmap
 import torch
 from torch import Tensor
 
-from opspack.runtime.plans.shadow import Shadow
-from opspack.runtime.plans.tape import refuse
+from opspack.runtime import cpu
+from opspack.runtime.sources import constants
 
-_SMALLEST = 32 << 20  # From this size glibc gives an allocation its own mapping, so the advice reaches nothing else.
+_SMALLEST = constants("common/pages.cpp").kSmallest
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
 
 
-def prefer_huge(tensor: Tensor, smallest: int = _SMALLEST) -> Tensor:
-    """Advises Linux on a fresh, contiguous tensor that has not been written to. Elsewhere it does nothing."""
-    if type(tensor) is Shadow and tensor.memory.tape.is_portable:
-        return tensor
-    if _ADVICE is not None and type(tensor) in (Tensor, Shadow) and tensor.is_cpu and tensor.nbytes >= smallest:
-        refuse("a tensor for huge pages, beside which Python takes no time")
+def _gains(tensor: Tensor) -> bool:
+    return _ADVICE is not None and type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= _SMALLEST
+
+
+def prefer_huge(tensor: Tensor) -> Tensor:
+    """Advises Linux on a fresh, contiguous tensor that has not been written to. It needs no compiler."""
+    if _gains(tensor):
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
         ctypes.CDLL(None).madvise(start, size, _ADVICE)
     return tensor
 
 
+def for_result(tensor: Tensor) -> Tensor:
+    """`prefer_huge` for a CPU launcher, as a step that a plan can hold."""
+    cpu.kernel("common/pages.cpp", "prefer_huge", {"start": tensor, "bytes": tensor.nbytes})()
+    return tensor
+
+
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     return prefer_huge(torch.empty(shape, dtype=dtype, device=device)).zero_()
+
+
+def clone(tensor: Tensor) -> Tensor:
+    """A contiguous copy."""
+    if _gains(tensor):
+        return prefer_huge(tensor.new_empty(tensor.shape)).copy_(tensor)
+    return tensor.clone(memory_format=torch.contiguous_format)

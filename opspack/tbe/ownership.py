@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opspack.runtime import private
+from opspack.runtime import pages, private
 from opspack.runtime.private import outside_dynamo
 from opspack.runtime.tracing import refuse_batched_grads
 
@@ -70,4 +70,4 @@ def owned(gradient: Tensor) -> Tensor:
     ):
         return gradient
     refuse_batched_grads((gradient,))
-    return gradient.detach().clone(memory_format=torch.contiguous_format)
+    return pages.clone(gradient.detach())

@@ -38,10 +38,10 @@ def _run(name: str, problem: Problem, log_sums: Tensor, deltas: Tensor | None, *
 
 
 def attend(problem: Problem, out: Tensor, log_sums: Tensor) -> None:
-    _run("attend", problem, log_sums, None, out=pages.prefer_huge(out))
+    _run("attend", problem, log_sums, None, out=pages.for_result(out))
 
 
 def differentiate(problem: Problem, grad: Tensor, out: Tensor | None, log_sums: Tensor, grads: Grads) -> None:
-    q_grad, k_grad, v_grad = map(pages.prefer_huge, grads)
+    q_grad, k_grad, v_grad = map(pages.for_result, grads)
     deltas = log_sums.new_empty(log_sums.shape)
     _run("differentiate", problem, log_sums, deltas, out=out, grad=grad, q_grad=q_grad, k_grad=k_grad, v_grad=v_grad)

@@ -215,7 +215,7 @@ def _jagged_cuda(out: Tensor, x: Tensor, y: Tensor, offsets: Offsets, max_length
 
 def _cpu_fields(out: Tensor, x: Tensor, y: Tensor, cut: Cut) -> Fields:
     return {
-        "out": pages.prefer_huge(out),
+        "out": pages.for_result(out),
         "x": x,
         "y": y,
         "partials": None,

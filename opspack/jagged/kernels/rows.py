@@ -115,7 +115,7 @@ def _move_cuda(out: Tensor, rows: int, mapping: maps.Map | maps.Unpick, operands
 def _move_cpu(out: Tensor, rows: int, mapping: maps.Map | maps.Unpick, operands: Operands) -> None:
     dtype, macros = _macros(out, mapping, operands)
     width = out.nbytes // rows // dtype.itemsize if rows else 0
-    fields = _move_fields(pages.prefer_huge(out), rows, mapping, operands, width, _TASK_BYTES // dtype.itemsize, 0)
+    fields = _move_fields(pages.for_result(out), rows, mapping, operands, width, _TASK_BYTES // dtype.itemsize, 0)
     cpu.kernel("jagged/rows.cpp", "move_rows", fields, DTYPE=dtype, COMPUTES=dtype != torch.uint8, **macros)()
 
 

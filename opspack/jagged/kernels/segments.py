@@ -178,7 +178,7 @@ def _run_cpu(out: Tensor, task: Task) -> None:
         cut,
         Lanes(0, 0, 0),
         **task.fields(),
-        out=pages.prefer_huge(out),
+        out=pages.for_result(out),
         partials=cut.partials(out, traits.state * task.heads * width),
         owners=cut.owners(out),
         width=width,

@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from opspack.runtime import cpu
-from opspack.runtime.pages import prefer_huge
+from opspack.runtime import cpu, pages
 from opspack.runtime.sources import Define
 from opspack.tbe.kernels import arguments
 from opspack.tbe.kernels.records import Cache, Gradient, Lookups, Sorted, Target
@@ -28,7 +27,7 @@ def _read_rows(
 def forward(
     layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: Cache | None
 ) -> None:
-    prefer_huge(output)  # Or a large one spends longer in page faults than in the kernel.
+    pages.for_result(output)
     _read_rows("tbe_forward" if layout.pooled else "tbe_forward_unpooled", layout, lookups, weight, output, None, cache)
 
 
@@ -39,10 +38,11 @@ def weights_grad(
 
 
 def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
+    pages.for_result(result.entries)
     fields = {
         **arguments.lookup_fields(layout, lookups, reporting=False),
         "sorted": arguments.sorted_fields(result),
-        "spare_entries": result.entries.new_empty(result.entries.shape),
+        "spare_entries": pages.for_result(result.entries.new_empty(result.entries.shape)),
         "spare_scales": result.scales.new_empty(result.scales.shape),
         **arguments.source_fields(lookups),
     }

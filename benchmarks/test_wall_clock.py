@@ -1,4 +1,4 @@
-"""What a user feels of small calls: the wall clock, on batches whose sizes differ from call to call."""
+"""What a user feels: the wall clock, with the libraries taking turns, since a host's speed drifts."""
 
 import functools
 from dataclasses import replace
@@ -10,11 +10,11 @@ from torch.utils._pytree import tree_leaves
 import opspack
 from benchmarks import test_quantized
 from benchmarks.jagged_cases import CASES, ID_CASES, TINY, Batch, Case, fb
-from benchmarks.tbe_contenders import Fbgemm, Opspack
+from benchmarks.tbe_contenders import Fbgemm, Opspack, Torch
 from benchmarks.test_jagged import assert_same_work
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import CPU_WORKLOADS, WORKLOADS, Shape, Workload
 
-BATCHES = 61
+BATCHES = 61  # Their sizes differ.
 KEYS = 8
 
 
@@ -90,6 +90,59 @@ def test_eager_step(request, take_turns, fbgemm, device, size, step):
     contenders = {"opspack": Opspack(workload, device), "fbgemm": Fbgemm(workload, device)}
     calls = {name: [functools.partial(step, own, batch, grad) for batch in drawn] for name, own in contenders.items()}
     take_turns("eager step on criteo with uneven bags", request.node.callspec.id, calls)
+
+
+def _forward(contender, batch, grad):
+    with torch.no_grad():
+        contender.forward(batch)
+
+
+def _draw(workload, device, count):
+    """Batches, each with a gradient."""
+    torch.manual_seed(0)
+    drawn = [workload.draw(device) for _ in range(count)]
+    return [(batch, torch.randn(workload.output_shape(batch), dtype=workload.dtype, device=device)) for batch in drawn]
+
+
+@pytest.mark.parametrize("case", [*WORKLOADS, *CPU_WORKLOADS])
+def test_cpu_embeddings(take_turns, fbgemm, device, case):
+    if device != "cpu":
+        pytest.skip("test_tbe.py times a GPU")
+    workload = CPU_WORKLOADS.get(case) or WORKLOADS[case].on(device)
+    drawn = _draw(workload, device, 8)
+    runs = {
+        "opspack": (Opspack(workload, device), drawn),
+        # Its fp16 tables are several times as fast with an fp32 output.
+        "fbgemm": (Fbgemm(workload, device, "fp32"), [(batch, grad.float()) for batch, grad in drawn]),
+        "torch": (Torch(workload, device), drawn),
+    }
+    for what, call, names in ("forward", _forward, runs), ("step", _given, ("opspack", "fbgemm")):
+        calls = {name: [functools.partial(call, runs[name][0], *given) for given in runs[name][1]] for name in names}
+        take_turns(f"embedding {what}", case, calls)
+
+
+@pytest.mark.parametrize("case", ["zipf", "criteo"])
+def test_accumulation(take_turns, device, case):
+    workload = WORKLOADS[case].on(device)
+    contender, drawn = Opspack(workload, device), _draw(workload, device, 16)
+
+    def accumulate():
+        for batch, grad in drawn:
+            contender.forward(batch).backward(grad)
+        contender.update()
+
+    def step_each():
+        for given in drawn:
+            contender.step(*given)
+
+    take_turns("sixteen batches, accumulated", case, {"opspack": [accumulate], "steps": [step_each]})
+
+
+@pytest.mark.parametrize("tables", [500, 2000, 8000])
+def test_many_tables(measure, device, tables):
+    workload = Workload([Shape(1000, 32, 3)] * tables, 256)
+    contender, (given,) = Opspack(workload, device), _draw(workload, device, 1)
+    measure("a step on many tables", f"{tables} tables", "opspack", lambda: contender.step(*given), 0)
 
 
 def test_int8_lookup_of_one_sample(take_turns, fbgemm, device):

@@ -99,6 +99,15 @@ WORKLOADS = {
     "sequence": Workload([Shape(5_000_000, 256, 2048)], 256, skew=1.05, ragged=True, pooling="none"),
 }
 
+# For the CPU, at these sizes. Each has little work for a row or a table, or rows that the caches hold.
+CPU_WORKLOADS = {
+    "one-hot, 200 tables": Workload([Shape(50_000, 64, 1)] * 200, 512, skew=1.05),
+    "one-hot, narrow": Workload([Shape(100_000, 16, 1)] * 100, 4096),
+    "one-hot, 500 small tables": Workload([Shape(1000, 16, 1)] * 500, 32),
+    "cached": Workload([Shape(5000, 32, 30)] * 8, 1024, ragged=True),
+    "one table": Workload([Shape(1_000_000, 64, 50)], 2048, skew=1.05, ragged=True),
+}
+
 
 def random_workload(seed):
     """Sizes are log-uniform over their whole range, and are drawn again until the work fits a few milliseconds."""

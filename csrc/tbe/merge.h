@@ -1,4 +1,4 @@
-// Merges two sorted gradients. Each entry finds its own place, so the work splits freely over threads.
+// Merges two sorted gradients. On CUDA each entry finds its own place, so the work splits freely over threads.
 // Macros: RAW (0 or 1), whether they hold a RawEntry each. The second's then follow the first's.
 #pragma once
 

@@ -50,6 +50,7 @@ def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
 
 
 def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> None:
+    pages.for_result(merged.entries)
     fields = arguments.merge_fields(first, second, source_shift, merged)
     cpu.kernel("tbe/merge.cpp", "tbe_merge", fields, RAW=merged.raw)()
 

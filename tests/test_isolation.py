@@ -68,6 +68,29 @@ def embedding_calls():
     return [(train, arguments), (train_on_host, arguments)]
 
 
+def train_raw_ids(indices, offsets, queries):
+    """By name, on a table that the second step finds full."""
+    features = {"bags": opspack.Feature("a", "mean"), "rows": opspack.Feature("a", "none")}
+    module = opspack.EmbeddingDict([opspack.DynamicTable("a", 600, 8)], features, device=indices.device)
+    optimizer = opspack.optim.Adam(module.parameters())
+    for ids in indices << 40, indices + 1:
+        outputs = module(dict.fromkeys(features, opspack.Jagged(ids, offsets)))
+        outputs["scores"] = module.dot("a", queries, ids[: len(queries), None])
+        sum(output.sum() for output in outputs.values()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return outputs, module.entries("a")
+
+
+def dynamic_calls():
+    return [(train_raw_ids, (*tbe.draw([500], 300, 9), torch.randn(50, 8)))]
+
+
+def attention_calls():
+    offsets = tbe.draw([1], 6, 80)[1]
+    return [differentiated(opspack.jagged_attention, (*torch.randn(3, int(offsets[-1]), 2, 16), offsets))]
+
+
 def jagged_calls():
     return [differentiated(op.function, op.arguments(jagged.Batch())) for op in jagged.OPS.values()]
 
@@ -89,6 +112,8 @@ def quantized_calls():
 
 FAMILIES = {
     "embedding": embedding_calls,
+    "dynamic": dynamic_calls,
+    "attention": attention_calls,
     "jagged": jagged_calls,
     "sparse": sparse_calls,
     "transfer": transfer_calls,
@@ -140,14 +165,14 @@ def test_kernels_wait_for_the_current_stream(family):
 
 
 class Forwards(torch.utils.data.Dataset):
-    """Its one item has the results of every family but the embedding, whose workers `tests/runtime` tests."""
+    """Its one item has the results of the ops that train nothing. `tests/runtime` tests the embedding's workers."""
 
     def __len__(self):
         return 1
 
     @torch.no_grad()
     def __getitem__(self, number):
-        return [run(calls_of(family, "cpu")) for family in ("jagged", "sparse", "transfer", "quantized")]
+        return [run(calls_of(family, "cpu")) for family in ("attention", "jagged", "sparse", "transfer", "quantized")]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

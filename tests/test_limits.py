@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opspack
-from opspack import QuantizedTableBatchedEmbedding, Table, TableBatchedEmbedding
+from opspack import DynamicTable, QuantizedTableBatchedEmbedding, Table, TableBatchedEmbedding
 
 LOOKUPS = 2**31 - 2**16
 
@@ -41,6 +41,12 @@ def embedding_limits(make):
     }
 
 
+def by_name(ids):
+    return opspack.EmbeddingDict([Table("a", 1, 1)], {"a": "a"}, device="meta")(
+        {"a": opspack.Jagged(ints(ids), ints(2))}
+    )
+
+
 def bucketize(world):
     return opspack.block_bucketize_sparse_features(ints(1), ints(1), False, False, ints(1), world)
 
@@ -58,6 +64,10 @@ LIMITS = {
     **{f"training {name}": limit for name, limit in embedding_limits(trained).items()},
     **{f"quantized {name}": limit for name, limit in embedding_limits(served).items()},
     "cache_rows": (2**31 - 2, lambda n: trained([Table("a", 1, 1)], location="host", cache_rows=n), "cache_rows must"),
+    "ids by name": (LOOKUPS, by_name, "ids, over the limit"),
+    "dynamic rows": (2**31 - 1, lambda n: trained([DynamicTable("a", n, 1)]), "rows of table 'a' must be from 1 to"),
+    "ttl": (2**35, lambda n: DynamicTable("a", 1, 1, ttl=n), "ttl of table 'a' must be from 1 to"),
+    "min_count": (255, lambda n: DynamicTable("a", 1, 1, min_count=n), "min_count of table 'a' must be from 1 to"),
     "row_alignment": (2**20, inplace_update, "row_alignment is"),
     "jagged row": (2**30, lambda n: opspack.jagged_2d_to_dense(floats(1, n), ints(2), 1), "values has rows of"),
     "jagged levels": (5, lambda n: opspack.jagged_to_padded_dense(floats(1), [ints(2)] * n, [1] * n), "6 levels"),

@@ -2,7 +2,7 @@
 
 import gc
 import time
-from itertools import accumulate
+from itertools import accumulate, count
 
 import pytest
 import torch
@@ -32,6 +32,70 @@ def training_step(work, batch, device):
 
     def step():
         module(batch.indices, batch.offsets).backward(grad)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _step_by_name(table, work, batch, device, turn=lambda ids: ids):
+    names = [f"t{number}" for number in range(len(work.shapes))]
+    tables = [table(name, shape.rows, shape.dim) for name, shape in zip(names, work.shapes, strict=True)]
+    module = opspack.EmbeddingDict(tables, dict(zip(names, names, strict=True)), device=device)
+    optimizer = opspack.optim.RowwiseAdagrad(module.parameters())
+    offsets = batch.offsets.unfold(0, work.batch + 1, work.batch)
+    features = {name: (batch.indices[own[0] : own[-1]], own - own[0]) for name, own in zip(names, offsets, strict=True)}
+
+    def step():
+        outputs = module({name: opspack.Jagged(turn(ids), own) for name, (ids, own) in features.items()})
+        torch.cat([*outputs.values()], 1).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def step_by_name(work, batch, device):
+    return _step_by_name(opspack.Table, work, batch, device)
+
+
+def dynamic_step(work, batch, device):
+    """Every id is new."""
+    turns = count()
+    return _step_by_name(opspack.DynamicTable, work, batch, device, lambda ids: ids + (next(turns) << 32))
+
+
+def publishing(work, batch, device):
+    """A step, and its delta applied to a quantized copy."""
+    module = work.module(device)
+    optimizer, tracker = opspack.optim.SGD(module.parameters(), lr=0.01), opspack.RowTracker(module)
+    served = opspack.quantize(module, "int8")
+
+    def publish():
+        module(batch.indices, batch.offsets).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        served.apply(tracker.publish("int8"))
+
+    return publish
+
+
+def attention(work, batch, device):
+    """One feature's bags are the sequences. With a window, the work is linear in their length."""
+    offsets = batch.offsets[: work.batch + 1]
+    qkv = torch.randn(3, int(offsets[-1]), 2, 32, device=device, requires_grad=True)
+    return lambda: torch.autograd.grad(opspack.jagged_attention(*qkv, offsets, window=32).sum(), qkv)
+
+
+def dot(work, batch, device):
+    """A query has as many negatives as a bag has ids."""
+    (rows, dim, negatives), module = work.shapes[0], work.module(device)
+    optimizer = opspack.optim.RowwiseAdagrad(module.parameters())
+    queries = torch.randn(8 * work.batch, dim, device=device, requires_grad=True)
+    ids = torch.randint(rows, (len(queries), negatives), device=device)
+
+    def step():
+        module.dot("t0", queries, ids).square().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -76,8 +140,9 @@ def permute_pooled(work, batch, device):
 
 
 AXES = {
-    **dict.fromkeys([training_step, quantized_lookup], tuple(TENFOLD)),
-    **dict.fromkeys([padding, softmax, index_select], ("batch", "bag")),
+    **dict.fromkeys([training_step, step_by_name, dynamic_step, publishing, quantized_lookup], tuple(TENFOLD)),
+    **dict.fromkeys([padding, softmax, index_select, attention], ("batch", "bag")),
+    dot: ("batch", "bag", "rows"),
     **dict.fromkeys([permute_2D, bucketize], ("batch", "bag", "tables")),
     permute_pooled: ("batch", "tables"),
 }
@@ -121,7 +186,7 @@ def test_ops(measure, device, lines, baselines, make, axis):
             lines.append(f"{result.case:32} time {time_ratio:5.1f}x   peak memory {memory_ratio:5.1f}x")
 
 
-def host_seconds(count, device):
+def host_seconds(table_count, device):
     """The processor time of each thing that Python does for every table."""
     seconds = {}
 
@@ -133,7 +198,7 @@ def host_seconds(count, device):
         seconds[name] = time.process_time() - start
         return result
 
-    tables = [opspack.Table(f"t{number}", 100, 8) for number in range(count)]
+    tables = [opspack.Table(f"t{number}", 100, 8) for number in range(table_count)]
     module = timed("constructing", opspack.TableBatchedEmbedding, tables, device=device)
     optimizer = timed("making Adam", opspack.optim.Adam, module.parameters())
     served = timed("from_float", opspack.QuantizedTableBatchedEmbedding.from_float, module, "int8")

@@ -78,7 +78,7 @@ from opspack.transfer import (
     masked_index_select_,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _tag_with_sources()
 

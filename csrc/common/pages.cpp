@@ -6,7 +6,8 @@
 
 #include "common/cpu.h"
 
-// Less may hold no whole huge page. NumPy advises from the same size.
+// Less may hold no whole huge page. Under 32 MiB the memory may be malloc's heap, where the advice outlives the tensor.
+// NumPy makes the same trade, from the same size.
 constexpr i64 kSmallest = 4 << 20;
 
 struct PagesArgs {

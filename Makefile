@@ -1,17 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 KERNEL_TESTS := not compile and not demo and not serving and not compat and not composition and not past_2
 GPU_TOOLS := memcheck racecheck initcheck
 
-.PHONY: demo test differential lint bench sanitize sanitize-gpu $(GPU_TOOLS)
+.PHONY: demo test emulate differential lint bench sanitize sanitize-gpu $(GPU_TOOLS)
 
 # make demo ARGS=path/to/u.data
 demo: $(VENV)/.base
 	$(BIN)/python -m opspack.demo $(ARGS)
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -k "not emulat" $(ARGS)
+
+# The rest of the tests, which run the CUDA sources on the CPU.
+emulate: $(VENV)/.dev
+	$(PYTEST) -k emulat $(ARGS)
 
 # Every op against its reference on DRAWS seeds: `make differential ARGS="-m gpu"`. `make test` takes the first few.
 DRAWS ?= 1000

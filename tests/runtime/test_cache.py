@@ -63,7 +63,7 @@ def test_a_cache_that_others_can_write_to_is_not_read(home):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_eight_processes_compile_once(home, tmp_path, monkeypatch):
-    compile_, source = cxx.Compiler.compile, Source.of("tbe/merge.cpp", {})
+    compile_, source = cxx.Compiler.compile, Source.of("tbe/merge.cpp", {"RAW": False})
 
     def counted(*arguments):
         (tmp_path / f"built by {os.getpid()}").touch()

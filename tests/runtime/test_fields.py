@@ -19,7 +19,7 @@ MERGE = (
 
 
 def _compile(suffix, fields):
-    source = Source.of(f"tbe/merge.{suffix}", {}, fields)
+    source = Source.of(f"tbe/merge.{suffix}", {"RAW": False}, fields)
     if suffix == "cpp":
         return cxx.proven().compile(source)
     if not emulator.has_nvrtc():

@@ -35,4 +35,4 @@ def test_wheel_is_pure_and_runs(tmp_path):
         [sys.executable, "-c", PROGRAM], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    assert "C++ kernels for" in result.stdout and f"{tmp_path / 'cache'} (2 kernels" in result.stdout
+    assert "C++ kernels for" in result.stdout and f"{tmp_path / 'cache'} (3 kernels" in result.stdout

@@ -23,7 +23,7 @@ struct SortArgs {
 namespace {
 
 constexpr bool kScaled = MEAN || WEIGHTED;
-constexpr int kMaxBits = 11;
+constexpr int kMaxBits = 13;
 using Counts = u32[1 << kMaxBits];
 
 struct Buffer {

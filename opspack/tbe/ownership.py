@@ -16,7 +16,7 @@ from opspack.runtime.private import outside_dynamo
 from opspack.runtime.tracing import refuse_batched_grads
 
 _PRIVATE = "_opspack_private"
-WATCHED_BYTES = (64 << 10, 8 << 20)
+WATCHED_BYTES = (512 << 10, 8 << 20)
 """On the CPU, and on a GPU. Copying a smaller gradient takes less time than the Python that could save the copy."""
 
 

@@ -73,8 +73,7 @@ def test_lookup(request, measure, device, case, format, name):
     height, width = workload.output_shape(drawn[0])
     rows = sum(n * (s.dim * BITS[format] // 8 + 4) for n, s in zip(drawn[0].distinct, workload.shapes, strict=True))
     floor = drawn[0].indices.nbytes + drawn[0].offsets.nbytes + rows + 2 * height * width
-    group = "quantized lookup" if case in ("uniform", "criteo") else "quantized lookup, other shapes"
-    measure(group, f"{case} {format}", name, lambda: module(*next(rotation)[:2]), floor)
+    measure("quantized lookup", f"{case} {format}", name, lambda: module(*next(rotation)[:2]), floor)
 
 
 @pytest.mark.parametrize("name", ["opspack", "fbgemm"])

@@ -50,7 +50,7 @@ struct Task {
   const Range lookups;
   const u8* const table = a.weight + storage.start;
   // Enough rows to keep the memory system busy, and few enough to stay in the cache.
-  const u32 ahead = greater<u32>(2, lesser<u32>(48, 3072 / storage.stride));
+  const u32 ahead = greater<u32>(2, lesser<u32>(64, 8192 / storage.stride));
 
   // For prefetching, where a bad id does no harm.
   INLINE u64 row_address(u32 position) const { return u64(table) + u64(a.lookups.ids[position]) * storage.stride; }
@@ -61,9 +61,7 @@ struct Task {
     if (position >= lookups.end) return;
     const u64 start = row_address(position) + skip;
 #pragma GCC unroll 16
-    for (int at = 0; at < Bytes + 60; at += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(start + lesser(at, Bytes - 4)), 0, 3);
-    }
+    for (int at = 0; at < Bytes + 60; at += 64) prefetch_line(start + lesser(at, Bytes - 4));
   }
 
   // Sums N vectors of the rows of `bag`, from `column` on.
@@ -78,9 +76,10 @@ struct Task {
       const u32 end = lesser(bag.end, begin + kRowsApart);
       Block sum;
       for (u32 position = begin; position < end; ++position) {
+        prefetch_stream(a.lookups.ids + position);
         prefetch_part<kBytes>(position + ahead, skip);
         // A prefetch is dropped when too many are waiting, so rows of several cache lines are asked for twice.
-        if (kBytes > 64) prefetch_part<kBytes>(position + ahead / 3, skip);
+        if (kBytes > 64) prefetch_part<kBytes>(position + ahead / 6, skip);
         const u64 id = a.lookups.ids[position];
         if (id < feature.rows) {
           sum.add(table + id * storage.stride, skip, WEIGHTED ? a.lookups.weights[position] : 1.0f);

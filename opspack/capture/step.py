@@ -19,6 +19,7 @@ from opspack.capture.gpu import Gpu
 from opspack.capture.guards import Guards, is_library
 from opspack.capture.host_calls import HostCalls
 from opspack.capture.inputs import Inputs
+from opspack.capture.padding import PaddingCheck, PaddingReadError
 from opspack.capture.recording import Gradients, Recording
 from opspack.capture.rehearsal import Rehearsal
 from opspack.capture.trees import Tree
@@ -32,6 +33,10 @@ MAX_GRAPHS = 16
 WARM_UPS = 2
 _REMEMBERED = 64  # Kinds of call that are counted towards a capture.
 _PATIENCE = 16  # Calls in a row, each of a new kind, before a warning.
+_MASK_IT = (
+    "Pool with a jagged op, or mask the rows from offsets[-1] on, sum, and divide by offsets[-1]. If the result does "
+    "not matter, pass check_padding=False."
+)
 _CURES = (
     "A step must not wait for the GPU or copy from the host, as item(), print(), a boolean index or torch.tensor() "
     "does; do that outside it, on its results or its arguments.",
@@ -41,7 +46,9 @@ _CURES = (
 _Key = tuple[Hashable, tuple[Hashable, ...], Capacities, frozenset[tuple[str, Hashable]], tuple[Any, ...]]
 
 
-def graphed(step: Callable[P, R], optimizers: Iterable[torch.optim.Optimizer] = ()) -> Callable[P, R]:
+def graphed(
+    step: Callable[P, R], optimizers: Iterable[torch.optim.Optimizer] = (), *, check_padding: bool = True
+) -> Callable[P, R]:
     """Runs a whole training or serving step from a CUDA graph, although its batches differ in size.
 
     Each call is one step, with the results of the plain loop. The values and weights of each `Jagged` among the
@@ -51,13 +58,14 @@ def graphed(step: Callable[P, R], optimizers: Iterable[torch.optim.Optimizer] = 
     Args:
         step: a function, a method or a module, eager or compiled. Its arguments and results may be nested.
         optimizers: those that it steps. Their options may change between calls.
+        check_padding: whether to refuse a step whose results depend on the padding. The call that checks is eager.
     """
     if not callable(step):
         raise TypeError(f"step must be a function or a module, got {type(step).__name__}; pass it without calling it")
     listed: list[Any] = [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else list(optimizers)
     if wrong := [type(own).__name__ for own in listed if not isinstance(own, torch.optim.Optimizer)]:
         raise TypeError(f"optimizers must hold Optimizers, got {wrong[0]}; leave it out, since the step finds it")
-    return _Graphed(step, listed)
+    return _Graphed(step, listed, check_padding)
 
 
 def _trim(entries: OrderedDict[Any, Any], limit: int) -> None:
@@ -73,9 +81,10 @@ class _Methods(dict[Hashable, Any]):
 
 
 class _Graphed(Generic[P, R]):
-    def __init__(self, step: Callable[P, R], optimizers: list[torch.optim.Optimizer]) -> None:
+    def __init__(self, step: Callable[P, R], optimizers: list[torch.optim.Optimizer], check_padding: bool) -> None:
         functools.update_wrapper(self, step, updated=())
-        self._step, self._optimizers = step, optimizers
+        self._step, self._optimizers, self._checks_padding = step, optimizers, check_padding
+        self._checked: dict[Hashable, bool] = {}  # For each kind of call that has passed, whether that is final.
         self._names = _parameter_names(step)
         self._lock, self._calls = threading.RLock(), HostCalls()
         self._gpus: dict[torch.device, Gpu] = {}
@@ -88,7 +97,7 @@ class _Graphed(Generic[P, R]):
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return graphed, (self._step, self._optimizers)
+        return functools.partial(graphed, check_padding=self._checks_padding), (self._step, self._optimizers)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None or not hasattr(self._step, "__get__"):
@@ -97,7 +106,7 @@ class _Graphed(Generic[P, R]):
             return MethodType(self, instance)
         methods, key = vars(instance).setdefault("_opspack_graphed", _Methods()), (self, id(instance))
         if key not in methods:
-            methods[key] = _Graphed(self._step.__get__(instance, owner), list(self._optimizers))
+            methods[key] = _Graphed(self._step.__get__(instance, owner), list(self._optimizers), self._checks_padding)
         return methods[key]
 
     @private.disable_dynamo
@@ -120,7 +129,8 @@ class _Graphed(Generic[P, R]):
                 self._refuse("torch's EmbeddingBag would add the padding to its last bag; use opspack.EmbeddingDict")
                 gpu = None
             elif device is None:
-                return call(batch.with_padding(self._choose_capacities(batch)))
+                capacities, call_padded = self._padded(call, batch)
+                return call_padded(batch.with_padding(capacities))
             else:
                 gpu = self._gpu(batch, device)
             if gpu is None:
@@ -128,6 +138,28 @@ class _Graphed(Generic[P, R]):
             faults.poll_gpus()
             with gpu.turn():
                 return self._run(call, batch, gpu)  # type: ignore[no-any-return]
+
+    def _padded(self, call: Callable[[list[Any]], R], batch: Batch) -> tuple[Capacities, Callable[[list[Any]], R]]:
+        """How far to pad the batch, and what to call on it. The first call of each kind checks for reads of padding."""
+        capacities = self._choose_capacities(batch)
+        if not (self._checks_padding and batch.jagged):
+            return capacities, call
+        guards = self._current_guards(batch)
+        options = tuple(own for own in batch.signature if isinstance(own, str))
+        kind = batch.shape, options, guards.key, torch.is_grad_enabled()
+        if self._checked.get(kind, len(self._checked) >= MAX_GRAPHS):
+            return capacities, call
+        check = PaddingCheck(batch, guards)
+
+        def checked(leaves: list[Any]) -> R:
+            try:
+                result: R = check.run(call, leaves)
+            except PaddingReadError as error:
+                raise RuntimeError(f"opspack.graphed refuses {_culprit(error)}: {error}. {_MASK_IT}") from error
+            self._checked[kind] = kind in self._checked or not check.reduced  # A bias may start at zero.
+            return result
+
+        return check.capacities, checked
 
     def _choose_capacities(self, batch: Batch) -> Capacities:
         """Batches whose other shapes differ, as a short last one's do, have their own."""
@@ -169,7 +201,8 @@ class _Graphed(Generic[P, R]):
         return self._gpus.get(device)
 
     def _run(self, call: Callable[[list[Any]], R], batch: Batch, gpu: Gpu) -> Any:
-        guards, capacities = self._current_guards(batch), self._choose_capacities(batch)
+        guards = self._current_guards(batch)
+        capacities, call = self._padded(call, batch)
         key = batch.shape, batch.signature, capacities, guards.key, tuple(guards.moving(gpu.device).items())
         recording = self._recordings.get(key)
         inputs = Inputs(batch, capacities, gpu.device) if recording is None else recording.inputs

@@ -27,6 +27,7 @@ LIBRARY = torch._C.__file__
 
 # What would see an op.
 
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 dispatch_modes = torch._C._len_torch_dispatch_stack
 is_in_dispatch_mode = _python_dispatch.is_in_torch_dispatch_mode
 in_transform = torch._C._are_functorch_transforms_active

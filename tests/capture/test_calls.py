@@ -37,8 +37,8 @@ def test_nested_arguments_and_results(device, replays):
         }
         return [Request(sums, request.factor), extra[0] * request.factor]
 
-    for n in range(8):
-        features, factor = {f"f{m}": draw(n + m, device)[0] for m in range(12)}, float(n // 4)
+    for n in range(10):
+        features, factor = {f"f{m}": draw(n + m, device)[0] for m in range(12)}, float(n // 5)
         result, product = step(Request(features, factor), extra=(extra := torch.rand(3, 2, device=device).T,))
         for name, bags in features.items():
             close(result.features[name][:, 0], torch.segment_reduce(bags.weights, "sum", offsets=bags.offsets))
@@ -191,7 +191,7 @@ def test_a_step_that_waits_names_its_line_and_the_process_goes_on(device, replay
             return optimizer.zero_grad(), loss.item()
         return optimizer.zero_grad(), loss
 
-    for n in range(2):
+    for n in range(3):
         step(draw(n, device))
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     for _ in range(2):
@@ -200,7 +200,7 @@ def test_a_step_that_waits_names_its_line_and_the_process_goes_on(device, replay
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
     assert torch.rand(9, device=device).std() > 0 and all(own.grad is None for own in model.parameters())
     waits = False
-    for n in range(4):
+    for n in range(5):
         step(draw(n, device))
     assert len(replays) == 2
 
@@ -271,7 +271,7 @@ def test_a_quantized_module_is_served_in_inference_mode(replays):
     served = opspack.QuantizedTableBatchedEmbedding.from_float(twins("cuda")[0].tables, "int8")
     serve = opspack.graphed(lambda bags: served(*bags))
     with torch.inference_mode():
-        for n in range(5):
+        for n in range(6):
             close(serve(draw(n)[0]), served(*draw(n, "cuda")[0]))
     assert len(replays) == 3
 
@@ -280,7 +280,7 @@ def test_a_quantized_module_is_served_in_inference_mode(replays):
 def test_a_bad_id_is_reported():
     tables = twins("cuda")[0].tables
     step, (bags, _) = opspack.graphed(torch.no_grad()(lambda bags: tables(*bags))), draw(0, "cuda")
-    for _ in range(3):
+    for _ in range(4):
         expected = step(bags)
     step(bags._replace(values=bags.values + ROWS))
     torch.cuda.synchronize()
@@ -299,7 +299,7 @@ def beyond_the_values(step, bags):
 
 def test_padding_does_not_hide_an_offset_beyond_the_values(device):
     step, (bags, _) = opspack.graphed(lambda bags: bags.values + 1), draw(0, device)
-    for _ in range(3):
+    for _ in range(4):
         step(bags)
     beyond_the_values(step, bags)
 

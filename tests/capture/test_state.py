@@ -132,7 +132,7 @@ for step, (bags, labels) in enumerate(batches):
 
 
 def test_names_that_only_look_like_the_steps_cost_no_graph(device, replays):
-    batches = [draw(n, device) for n in range(6)]
+    batches = [draw(n, device) for n in range(7)]
     exec(SCRIPT, {"__name__": "script", "opspack": opspack, "model": twins(device)[0], "batches": batches})
     assert len(replays) == 4
 

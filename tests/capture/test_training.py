@@ -96,7 +96,7 @@ def test_any_loop(device, replays, options, micro_batches, sizes):
     replays.clear()
     batches = [[draw(10 * n + m, device, size) for m in range(micro_batches)] for n, size in enumerate(sizes)]
     train(*sides(device, **options), batches)
-    assert len(replays) >= len(sizes) - 6
+    assert len(replays) >= len(sizes) - 7
 
 
 def test_a_step_that_overflows_is_skipped(device, replays):
@@ -129,14 +129,14 @@ def test_one_optimizer_for_the_whole_model(device, replays):
     ours, dense, _ = sides(device)
     ours.optimizers[0] = opspack.optim.Combined(*ours.optimizers)
     del ours.optimizers[1]
-    train(ours, dense, opspack.graphed(ours.step), [[draw(n, device)] for n in range(6)])
+    train(ours, dense, opspack.graphed(ours.step), [[draw(n, device)] for n in range(7)])
     assert len(replays) == 4
 
 
 def test_a_stock_optimizer_on_the_tables(device, replays):
     ours, dense, step = sides(device, schedules="never")
     ours.optimizers[0] = torch.optim.Adagrad(ours.model.tables.parameters(), 0.1, eps=1e-3)
-    train(ours, dense, step, [[draw(n, device)] for n in range(6)])
+    train(ours, dense, step, [[draw(n, device)] for n in range(7)])
     assert len(replays) == 4
 
 
@@ -149,7 +149,7 @@ def test_host_tables(replays, cache_rows):
         with torch.no_grad():
             ours.model.tables.table("item").mul_(0.5)
             dense.model.tables.weight.mul_(0.5)
-    assert len(replays) == 10
+    assert len(replays) == 9
 
 
 def test_resuming_between_replays(device, replays):
@@ -162,7 +162,7 @@ def test_resuming_between_replays(device, replays):
     for part, state in zip(parts, saved, strict=True):
         part.load_state_dict(state)
     train(ours, dense, step, batches)
-    assert len(replays) == 10
+    assert len(replays) == 9
 
 
 CHANGES = {
@@ -206,7 +206,7 @@ def test_an_option_of_our_optimizer_that_picks_its_kernel(device):
 
 def test_a_tracker_that_comes_after_the_capture(device, replays):
     ours, dense, step = sides(device)
-    train(ours, dense, step, [[draw(n, device)] for n in range(4)])
+    train(ours, dense, step, [[draw(n, device)] for n in range(5)])
     tracker = opspack.RowTracker(ours.model.tables)
     for n in range(5):
         step(batch := draw(n, device))
@@ -237,9 +237,9 @@ def test_stepping_outside_with_an_evaluation_between(device, replays, accumulate
 
     step = opspack.graphed(run)
     with torch.no_grad():
-        for n in range(3):
+        for n in range(4):
             close(step(ours.model, draw(n, device)), run(dense.model, draw(n, device)))
-    for n in range(6):
+    for n in range(8):
         for side, function in (ours, step), (dense, run):
             for m in range(accumulates):
                 function(side.model, draw(n + 10 * m, device))
@@ -260,7 +260,7 @@ def test_gradients_that_are_kept_are_right_and_named(device):
 def test_the_number_of_graphs_is_bounded(device, monkeypatch, replays):
     monkeypatch.setattr(steps, "MAX_GRAPHS", 2)
     ours, dense, step = sides(device)
-    train(ours, dense, step, [[draw(n, device, size)] for size in (4, 5, 6, 4) for n in range(3)])
+    train(ours, dense, step, [[draw(n, device, size)] for size in (4, 5, 6, 4) for n in range(3 + (size == 4))])
     assert len(step._recordings) == 2 and len(set(replays)) == 4
 
 
@@ -268,7 +268,7 @@ def test_the_number_of_graphs_is_bounded(device, monkeypatch, replays):
 def test_threads_and_streams_share_a_step(replays):
     model = twins("cuda")[0].eval()
     serve, batches, results = opspack.graphed(torch.no_grad()(model.forward)), [draw(n, "cuda") for n in range(20)], {}
-    for batch in batches[:3]:
+    for batch in batches[:4]:
         serve(*batch)
     torch.cuda.synchronize()
 
@@ -288,6 +288,7 @@ def test_threads_and_streams_share_a_step(replays):
 
 def test_on_the_cpu_it_pads_and_calls(replays):
     train(*sides("cpu", scaled=True), [[draw(n)] for n in range(4)])
-    values = opspack.graphed(lambda bags: bags.values)(bags := draw(0)[0])
+    step, (bags, _) = opspack.graphed(lambda bags: bags.values), draw(0)
+    values = [step(bags) for _ in range(2)][-1]
     assert len(values) == 64 and values[: len(bags.values)].equal(bags.values) and not values[len(bags.values) :].any()
     assert not replays

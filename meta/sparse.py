@@ -67,6 +67,24 @@ def gather(values: Tensor, starts: Tensor, offsets: Tensor | None, rows: int, tr
     return values.new_empty((rows, *values.shape[1:]))
 
 
+def no_rows(name: str, count: int) -> str:
+    return f"{name} has no rows, but {count} are to be selected from it; give it rows, or select none"
+
+
+def _selected(number: int, source: Tensor, indices: Tensor, like: Tensor) -> Tensor:
+    name = f"input_group[{number}]"
+    check_device(name, source, like)
+    rows, count = check_values(name, source), check_ints(f"indices_group[{number}]", indices, source)
+    require((rows > 0) | (count == 0), lambda: no_rows(name, count))
+    return source.new_empty((count, *source.shape[1:]))
+
+
+def select_rows(inputs: list[Tensor], indices: list[Tensor], first: int) -> list[Tensor]:
+    pairs = enumerate(zip(inputs, indices, strict=True))
+    outputs = [_selected(first + number, *pair, inputs[0]) for number, pair in pairs]
+    return [*outputs, indices[0].new_empty(sum([own.shape[0] for own in indices]), dtype=torch.int64)]
+
+
 def invert_permute(permute: Tensor) -> Tensor:
     return permute.new_empty(check_ints("permute", permute, permute))
 

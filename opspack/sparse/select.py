@@ -1,9 +1,9 @@
 """Row gathers from many matrices at once."""
 
 import math
-import operator
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import index
 from typing import Any
 
 import torch
@@ -12,13 +12,64 @@ from torch import Tensor
 from opspack.jagged.cumsum import asynchronous_complete_cumsum
 from opspack.meta import jagged as jagged_meta
 from opspack.meta import sparse as meta
+from opspack.runtime.integers import pin
+from opspack.runtime.operators import operator
 from opspack.runtime.tracing import traceable
+from opspack.sparse import faults
 from opspack.sparse.bounds import checked
 from opspack.sparse.gather import gather
+from opspack.sparse.kernels.rows import MAX_MATRICES, Matrix, select_rows
 
 
-def _no_rows(name: str, count: int) -> str:
-    return f"{name} has no rows, but {count} are to be selected from it; give it rows, or select none"
+@operator("sparse_select_rows", meta.select_rows)
+def _select_rows(inputs: list[Tensor], indices: list[Tensor], first: int) -> list[Tensor]:
+    """The rows of each input, and then all checked indices as one vector. `first` numbers the inputs in errors."""
+    *outputs, picks = results = meta.select_rows(inputs, indices, first := pin(first))
+    matrices, start = [], 0
+    for number, (out, source, own) in enumerate(zip(outputs, inputs, indices, strict=True), first):
+        rows_are_whole = source.ndim == 1 or (source.ndim == 2 and source.stride(1) == 1)
+        source, count = source if rows_are_whole else source.contiguous(), own.shape[0]
+        code = faults.index_code(f"indices_group[{number}]", f"len(input_group[{number}])")
+        matrices.append(Matrix(out, picks.narrow(0, start, count), source, own.contiguous(), code))
+        start += count
+    select_rows(picks.device, matrices)
+    return results
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    *outputs, picks = output
+    ctx.rows, ctx.counts = ([own.shape[0] for own in tensors] for tensors in inputs[:2])
+    ctx.wanted = [own.requires_grad for own in inputs[0]]
+    ctx.mark_non_differentiable(*[out for out, wanted in zip(outputs, ctx.wanted, strict=True) if not wanted])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(picks)
+
+
+def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[list[Tensor | None], list[None], None]:
+    parts = zip(grads[:-1], ctx.saved_tensors[0].split(ctx.counts), ctx.rows, ctx.wanted, strict=True)
+    sums = [
+        gather(grad, picks, None, rows, True) if wanted and grad is not None else None
+        for grad, picks, rows, wanted in parts
+    ]
+    return sums, [None] * len(sums), None
+
+
+def _map(
+    info: Any, dims: Any, inputs: list[Tensor], indices: list[Tensor], first: int
+) -> tuple[list[Tensor], list[int]]:
+    """torch's own loop for `vmap` takes no lists."""
+
+    def member(tensors: list[Tensor], own_dims: list[int | None], at: int) -> list[Tensor]:
+        return [own if dim is None else own.select(dim, at) for own, dim in zip(tensors, own_dims, strict=True)]
+
+    calls = [
+        _select_rows(member(inputs, dims[0], n), member(indices, dims[1], n), first) for n in range(info.batch_size)
+    ]
+    return [torch.stack(parts) for parts in zip(*calls, strict=True)], [0] * (len(inputs) + 1)
+
+
+_select_rows.register_autograd(_backward, setup_context=_save)
+_select_rows.definition.register_vmap(_map)
 
 
 @traceable
@@ -28,15 +79,15 @@ def group_index_select_dim0(input_group: Sequence[Tensor], indices_group: Sequen
         raise ValueError(
             f"input_group has {len(input_group)} tensors but indices_group has {len(indices_group)}; give as many"
         )
-    return [_select(number, *pair) for number, pair in enumerate(zip(input_group, indices_group, strict=True))]
-
-
-def _select(number: int, source: Tensor, indices: Tensor) -> Tensor:
-    name, indices_name = f"input_group[{number}]", f"indices_group[{number}]"
-    rows, count = jagged_meta.check_values(name, source), jagged_meta.check_ints(indices_name, indices, source)
-    jagged_meta.require((rows > 0) | (count == 0), lambda: _no_rows(name, count))
-    picks = checked(indices, rows, indices_name, f"len({name})")
-    return gather(source, picks, None, count, False)
+    for number, indices in enumerate(indices_group):
+        if not isinstance(indices, Tensor):
+            jagged_meta.check_ints(f"indices_group[{number}]", indices, input_group[number])
+    devices, results = [source.device for source in input_group], []
+    most = MAX_MATRICES if devices[1:] == devices[:-1] else 1
+    for first in range(0, len(devices), most):
+        own = slice(first, first + most)
+        results += _select_rows(list(input_group[own]), list(indices_group[own]), first)[:-1]
+    return results
 
 
 def upload(numbers: Sequence[Any], device: torch.device) -> Tensor:
@@ -67,7 +118,7 @@ def batch_index_select_dim0(
     counts, rows, columns = (
         list(input_num_indices),
         list(input_rows),
-        [operator.index(width) for width in input_columns],
+        [index(width) for width in input_columns],
     )
     _check_batch(inputs, indices, counts, rows, columns, permute_output_dim_0_1)
     unit = math.gcd(*columns)  # Rows are gathered in pieces of this many elements.
@@ -110,7 +161,7 @@ def _check_matrix(number: int, count: int, rows: int, columns: int, common_count
         (count >= 0) & (rows >= 0) & (columns >= 0),
         lambda: f"matrix {number} has {count} indices, {rows} rows and {columns} columns; none may be negative",
     )
-    jagged_meta.require((rows > 0) | (count == 0), lambda: _no_rows(f"matrix {number}", count))
+    jagged_meta.require((rows > 0) | (count == 0), lambda: meta.no_rows(f"matrix {number}", count))
     jagged_meta.require(
         count == common_count,
         lambda: f"input_num_indices[{number}] is {count}; with permute_output_dim_0_1, all must be {common_count}",

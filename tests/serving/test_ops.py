@@ -91,6 +91,10 @@ CASES = {
     "reduce": (lambda *given: [opspack.jagged_reduce(*given, way) for way in ("mean", "max")], on_rows(8)),
     "softmax": (opspack.jagged_softmax, on_rows(4)),
     "select": (opspack.jagged_index_select, lambda b: (b.rows(4), b.lengths, b.one % max(b.segments, 1))),
+    "group select": (
+        lambda x, y, ids: opspack.group_index_select_dim0([x, y], [ids, ids.int()]),
+        lambda b: (b.ids.new_ones(50, 6).cumsum(0).float(), b.ids.new_ones(50).cumsum(0), b.ids),
+    ),
     "mask": (opspack.masked_select_jagged_1d, lambda b: (b.ids, b.lengths, b.rows() > 0)),
     "concat": (lambda x, offsets: opspack.jagged_concat(x, offsets, -x, offsets), on_rows(4)),
     "dense product": (opspack.jagged_dense_bmm, lambda b: (b.rows(16), b.offsets, b.dense(16, 8))),

@@ -95,6 +95,7 @@ def test_cuda_kernels_compile(architecture, integer, bytes):
         ("expand.cu", {"VALUE": integer}, [b"expand_segments"]),
         ("bounds.cu", {"INDEX": integer, "OFFSET": integer}, [b"find_bad_offsets", b"repair_offsets", b"check_ids"]),
         ("columns.cu", {"PACK": 2 * bytes}, [b"gather_columns"]),
+        ("select.cu", {"PACK": 2 * bytes}, [b"select_rows"]),
         ("bucketize.cu", {"ID_BYTES": bytes, "LENGTH": integer, "WORD": "u32"}, [b"route_ids", b"move_ids"]),
     ]:
         binary = nvrtc.binary(Source.of(f"sparse/{path}", defines), architecture).read_bytes()

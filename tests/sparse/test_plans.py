@@ -9,7 +9,7 @@ from opspack.runtime.plans import runner
 from tests import emulator
 from tests.sparse.cases import NAMES, arguments, floats, jagged_ids, offsets_of, on
 
-NEED_TORCH = ("jagged_unique_indices", "group_index_select_dim0")
+NEED_TORCH = ("jagged_unique_indices",)
 SIZES = [(keys, batch) for keys in (3, 5, 8) for batch in range(9, 40, 3)]
 
 

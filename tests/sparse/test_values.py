@@ -286,3 +286,40 @@ def test_bad_batch_offsets_cost_no_id(backend, monkeypatch, first_bags):
         faults.poll_thread()
         opspack.check()
     assert (ids.tolist(), offsets.tolist()) == ([50, 60, 1, 7], [0, 2, 1, 3, 4])
+
+
+@given(
+    shapes=st.lists(st.sampled_from([(), (0,), (1,), (3,), (64,), (1030,), (4100,), (2, 5)]), max_size=40),
+    dtype=st.sampled_from([torch.bool, torch.float16, torch.float32, torch.complex128]),
+    view=st.sampled_from([lambda x: x[:5], lambda x: x[1::2], lambda x: x[:5].movedim(0, -1).clone().movedim(-1, 0)]),
+)
+def test_group_select_of_many_matrices(backend, shapes, dtype, view):
+    inputs = [view(torch.randint(-1, 2, (10, *shape), device=backend).to(dtype)) for shape in shapes]
+    indices = [torch.randint(5, (n % 7,), device=backend) for n in range(len(shapes))]
+    for _ in range(2):
+        torch.testing.assert_close(
+            sparse.group_index_select_dim0(inputs, indices), [*map(torch.Tensor.__getitem__, inputs, indices)]
+        )
+
+
+@pytest.mark.parametrize("width", [0, 3])
+def test_group_select_names_a_bad_index_of_a_late_matrix(backend, width):
+    indices = [torch.tensor([0, 1, 2 if n == 37 else 0], device=backend) for n in range(40)]
+    with pytest.raises(IndexError, match=r"indices_group\[37\]\[2\] = 2 .* len\(input_group\[37\]\)"):
+        sparse.group_index_select_dim0([torch.ones(2, width, device=backend)] * 40, indices)
+        faults.check()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_group_select_gives_gradients_to_those_that_need_them(device, compiled):
+    """One input has no gradient, one is given twice, one result is not used, and the indices are overwritten."""
+    fixed, trained, unused = (torch.ones(3, 2, device=device, requires_grad=n > 0) for n in range(3))
+
+    def select(indices):
+        return sparse.group_index_select_dim0([fixed, trained, trained, unused], [indices] * 4)[:3]
+
+    select = torch.compile(select, fullgraph=True, backend="aot_eager") if compiled else select
+    results = select(indices := torch.tensor([2, 2, 0], device=device))
+    indices.fill_(1)
+    sum(results).sum().backward()
+    assert trained.grad[:, 0].tolist() == [2, 0, 4] and unused.grad is None and not results[0].requires_grad

@@ -41,6 +41,7 @@ _SCHEDULED = {"param_groups": "param_groups", "last_epoch": "last_epoch", "get_l
 """The names by which a step reads what a scheduler changes, and the attribute that each gives."""
 _STREAMS = ("Random", "RandomState", "Generator", "Queue", "SimpleQueue")
 _CALLABLES = (FunctionType, MethodType, BuiltinMethodType, functools.partial, property, staticmethod, classmethod)
+_WITHOUT_GRADIENT = ("weight_decay", "momentum", "betas", "max_norm")  # Options that move a row whose gradient is 0.
 _MAX_ITEMS = 4096  # A longer list, set or array is data, and only its identity and length count.
 
 
@@ -115,6 +116,14 @@ class Guards:
         self.parameters = [own for own in self.tensors.values() if own.is_leaf and own.is_floating_point()]
         self.tables = [own for own in self.tensors.values() if hasattr(own, SPEC_ATTRIBUTE)]
         self._dynamic = [own for own in self.tables if hasattr(own, MAPS_ATTRIBUTE)]
+
+    @property
+    def lookups_leave_traces(self) -> bool:
+        """Whether a row can change for having been looked up, although its gradient is zero."""
+        groups = [
+            group for own in self.trainers.values() if isinstance(own, RowOptimizer) for group in own.param_groups
+        ]
+        return bool(self._dynamic) or any(group.get(option) for group in groups for option in _WITHOUT_GRADIENT)
 
     def _of_tensors(self, device: torch.device) -> dict[str, Hashable]:
         """A kernel is given the value of a number on the host, and not its address."""

@@ -1,36 +1,33 @@
-"""Finds a step whose results depend on the rows that pad a `Jagged`, as a mean over its values does.
+"""Finds a step whose results or gradients depend on the rows that pad a `Jagged`, as a mean over its values does.
 
-For one call each `Jagged` is padded to a prime that divides no other size in sight. A dimension whose size is a
-multiple of it then ends in padding, however the step has reshaped or joined its rows. Each op that can reduce over a
-dimension is tried on the last rows of such operands, with the padding and without.
+Each op that can reduce over a padded dimension is tried with the padding and without.
 """
 
 import contextlib
-import itertools
-import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from opspack.capture.batch import Batch
-from opspack.capture.guards import Guards
+from opspack.capture.padded_sizes import PaddedSizes, Padding, is_plain
+from opspack.meta import tbe_pack
 from opspack.runtime import private
 
-_REAL_ROWS = 64  # That an op is tried on.
-_PRODUCTS = ("mm", "addmm", "bmm", "mv", "dot", "matmul")
+_LAST_ROWS = 64  # An op is first tried on so many real rows,
+_MOST_ELEMENTS = 2**26  # and if the padding shows there, on all, unless an operand is larger than this.
+_PRODUCTS = ("mm", "addmm", "bmm", "mv", "dot")
 _AVERAGES = ("mean", "var", "std", "var_mean", "std_mean", "median")  # No mask keeps rows out of these.
 _REDUCTIONS = (
-    *(*_AVERAGES, "sum", "nansum", "nanmean", "prod", "norm", "linalg_vector_norm"),
+    *(*_AVERAGES, "sum", "nansum", "prod", "norm", "linalg_vector_norm", "logsumexp", "native_batch_norm", "bincount"),
     *("max", "min", "amax", "amin", "aminmax", "argmax", "argmin", "topk", "all", "any", "count_nonzero"),
-    *("bincount", "logsumexp", "softmax", "log_softmax", "batch_norm", "native_batch_norm"),
-    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "multi_margin_loss"),
-    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy_loss", "nll_loss_forward"),
+    *("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "multi_margin_loss", "nll_loss_forward"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
 )
 _ON_THE_HOST: dict[str, Callable[..., Any]] = {
     "_softmax": lambda x, dim, _: x.softmax(dim),
+    "_safe_softmax": lambda x, dim, *_: x.softmax(dim),
     "_log_softmax": lambda x, dim, _: x.log_softmax(dim),
     "cudnn_batch_norm": torch.native_batch_norm,
     "miopen_batch_norm": torch.native_batch_norm,
@@ -64,41 +61,24 @@ class _Eager:
 _EAGER = _Eager()
 
 
-def _unusual_primes(start: int) -> Iterator[int]:
-    """Programs have sizes such as 13, 101 and 127 of their own."""
-    for n in itertools.count(max(start, 50)):
-        if n % 10 in (3, 7) and n % 32 not in (1, 31) and all(n % d for d in range(2, math.isqrt(n) + 1)):
-            yield n
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+def _by_name(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    defaults = {own.name: own.default_value for own in private.schema_of(op).arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
 class PaddingCheck(private.TorchDispatchMode):
-    """Serves one call, whose batch is padded to `capacities`.
+    """Serves one call.
 
     `reduced` tells whether the step reduced over padding that made no difference, which other weights could change.
+    `looked_up` has the path of values whose padding a lookup took for ids.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, batch: Batch, guards: Guards) -> None:
+    def __init__(self, sizes: PaddedSizes) -> None:
         super().__init__()
-        self.reduced = False
-        tensors = [*guards.tensors.values(), *(batch.leaves[at] for at in batch.tensors)]
-        taken = {size for tensor in filter(_is_plain, tensors) for size in tensor.shape}
-        taken |= {len(batch.leaves[first + 1]) - 1 for first in batch.jagged}
-        numbers, paths = {*guards.values.values(), *batch.signature}, batch.paths()
-        primes: dict[int, int] = {}
-        self._padding: dict[int, tuple[int, str]] = {}  # For each prime, the rows that it adds and to what.
-        for first, length in zip(batch.jagged, batch.lengths, strict=True):
-            if length not in primes:  # Values of one length may meet in an elementwise op.
-                free = (n for n in _unusual_primes(length + 1) if all(size % n for size in taken if size))
-                primes[length] = prime = next(n for n in free if str(n) not in numbers)
-                self._padding[prime] = prime - length, paths[first]
-                taken.add(prime)
-        self.capacities = tuple(primes[length] for length in batch.lengths)
+        self._sizes, self.reduced = sizes, False
+        self.looked_up: str | None = None
 
     def run(self, step: Callable[..., Any], *args: Any) -> Any:
         with _EAGER, self:
@@ -106,41 +86,65 @@ class PaddingCheck(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # If the forward keeps the padding out of the loss, its gradient is zero.
-        if op.namespace == "aten" and not private.in_backward() and (path := self._read_by(op, args, kwargs)):
-            raise PaddingReadError(f"{op.overloadpacket.__name__.strip('_')} takes in the rows that pad {path}")
-        return op(*args, **kwargs)
+        if op.namespace not in ("aten", "opspack") or not private.pytree.tree_all_only(
+            Tensor, is_plain, (args, kwargs)
+        ):
+            return op(*args, **kwargs)
+        name, given = op.overloadpacket.__name__, _by_name(op, args, kwargs)
+        if name == "tbe_pack":
+            self._note_ids(given["tensors"], given["forms"])
+        elif padding := self._read_directly(name, given) or self._reduced_over(name, op, args, kwargs):
+            where = " in the backward" * private.in_backward()
+            raise PaddingReadError(f"{name.strip('_')}{where} takes in the rows that pad {padding.path}")
+        result = NotImplemented
+        if torch.is_inference_mode_enabled():  # Composite ops, such as `einsum`, then arrive whole.
+            with self:
+                result = op.decompose(*args, **kwargs)
+        result = op(*args, **kwargs) if result is NotImplemented else result
+        self._sizes.follow(name, given, result)
+        return result
 
-    def _padding_in(self, size: Any) -> tuple[int, str] | None:
-        if type(size) is not int or not size:
-            return None
-        return next((padding for prime, padding in self._padding.items() if size % prime == 0), None)
+    def _note_ids(self, tensors: list[Tensor], forms: str) -> None:
+        for ids, offsets, _ in tbe_pack.by_input(tensors, tbe_pack.parse(forms)[0]):
+            padding = self._sizes.of(*ids.shape[:1])
+            if padding and offsets is None and ids[-1].ne(-1).any():
+                self.looked_up = padding.path
 
-    def _read_by(self, op: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
-        """The path of the values whose padding changes this op's result."""
-        name = op.overloadpacket.__name__
-        if name in ("div", "div_"):  # By `len(values)`.
-            return self._padding[args[1]][1] if type(args[1]) is int and args[1] in self._padding else None
+    def _read_directly(self, name: str, given: dict[str, Any]) -> Padding | None:
+        """The padding that an op counts, or attends to with no mask."""
+        if name in ("div", "div_") and type(count := given["other"]) in (int, float) and count % 1 == 0:
+            padding = self._sizes.of(int(count))
+            return padding if count in self._sizes.capacities or given["self"].ndim == 0 else None
+        if name.startswith("_scaled_dot_product") and not name.endswith(("backward", "math")):
+            masked = given["is_causal"] or any(given.get(key) is not None for key in ("attn_mask", "attn_bias"))
+            return None if masked else self._sizes.of(given["key"].shape[-2])
+        return None
+
+    def _reduced_over(self, name: str, op: Any, args: Any, kwargs: dict[str, Any]) -> Padding | None:
+        """The padding that changes an op's result."""
         if name not in (*_PRODUCTS, *_REDUCTIONS, *_ON_THE_HOST):
             return None
-        tensors = [own for own in private.pytree.tree_leaves((args, kwargs)) if isinstance(own, Tensor)]
-        if not all(map(_is_plain, tensors)):
+        if name in ("min", "aminmax") and not args[0].is_floating_point():  # `one_hot` checks its ids so.
             return None
-        sizes = args[name == "addmm"].shape[-1:] if name in _PRODUCTS else args[0].shape
-        if not (padding := next(filter(None, map(self._padding_in, sizes)), None)):
-            return None
-        try:
-            padded, real = (self._try(_ON_THE_HOST.get(name, op), args, kwargs, keep) for keep in (True, False))
-        except (RuntimeError, IndexError, ValueError):  # It needs more rows than those, or is wrong in any case.
-            return None
-        if padded.shape == real.shape:
-            self.reduced = True
-            if name in _AVERAGES:
-                return padding[1]
-        same = torch.allclose(padded[tuple(map(slice, real.shape))], real, rtol=1e-9, atol=1e-12, equal_nan=True)
-        return None if same else padding[1]
+        padding = self._sizes.of(*(args[name == "addmm"].shape[-1:] if name in _PRODUCTS else args[0].shape))
+        is_small = all(own.numel() <= _MOST_ELEMENTS for own in args if isinstance(own, Tensor))
+        for rows in (_LAST_ROWS, _MOST_ELEMENTS)[: 1 + is_small] if padding else ():
+            try:
+                padded, real = (
+                    self._try(_ON_THE_HOST.get(name, op), args, kwargs, rows, keep) for keep in (True, False)
+                )
+            except (RuntimeError, IndexError, ValueError):  # It needs more rows than those, or is wrong in any case.
+                return None
+            consumed = padded.shape == real.shape
+            self.reduced |= consumed
+            if consumed and name in _AVERAGES:
+                break
+            same = padded[tuple(map(slice, real.shape))].isclose(real, rtol=1e-9, atol=1e-12)
+            if (same | ~real.isfinite()).all():  # A `GradScaler`'s overflow is none of the padding's doing.
+                return None
+        return padding
 
-    def _try(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any], keep_padding: bool) -> Tensor:
+    def _try(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any], rows: int, keep_padding: bool) -> Tensor:
         """On the host, where a bad index is only an exception, and in float64, so that rounding shows no difference."""
 
         def tail(leaf: Any) -> Any:
@@ -149,9 +153,9 @@ class PaddingCheck(private.TorchDispatchMode):
             if not isinstance(leaf, Tensor):
                 return leaf
             for dim, size in enumerate(leaf.shape):
-                if padding := self._padding_in(size):
-                    start = max(size - padding[0] - _REAL_ROWS, 0)
-                    leaf = leaf.narrow(dim, start, size - start - (0 if keep_padding else padding[0]))
+                if padding := self._sizes.of(size):
+                    start = max(size - padding.rows - rows, 0)
+                    leaf = leaf.narrow(dim, start, size - start - (0 if keep_padding else padding.rows))
             return leaf.to("cpu", tail(leaf.dtype), copy=True)
 
         with torch.no_grad():

@@ -19,6 +19,7 @@ from opspack.capture.gpu import Gpu
 from opspack.capture.guards import Guards, is_library
 from opspack.capture.host_calls import HostCalls
 from opspack.capture.inputs import Inputs
+from opspack.capture.padded_sizes import PaddedSizes
 from opspack.capture.padding import PaddingCheck, PaddingReadError
 from opspack.capture.recording import Gradients, Recording
 from opspack.capture.rehearsal import Rehearsal
@@ -34,8 +35,8 @@ WARM_UPS = 2
 _REMEMBERED = 64  # Kinds of call that are counted towards a capture.
 _PATIENCE = 16  # Calls in a row, each of a new kind, before a warning.
 _MASK_IT = (
-    "Pool with a jagged op, or mask the rows from offsets[-1] on, sum, and divide by offsets[-1]. If the result does "
-    "not matter, pass check_padding=False."
+    "Pool with a jagged op, or mask the rows from offsets[-1] on, sum, and divide by offsets[-1]. Mask a divisor or a "
+    "logarithm's input too. If the result does not matter, pass check_padding=False."
 )
 _CURES = (
     "A step must not wait for the GPU or copy from the host, as item(), print(), a boolean index or torch.tensor() "
@@ -145,21 +146,25 @@ class _Graphed(Generic[P, R]):
         if not (self._checks_padding and batch.jagged):
             return capacities, call
         guards = self._current_guards(batch)
-        options = tuple(own for own in batch.signature if isinstance(own, str))
+        options = tuple(own for own in batch.leaves if isinstance(own, bool | str | None))
         kind = batch.shape, options, guards.key, torch.is_grad_enabled()
         if self._checked.get(kind, len(self._checked) >= MAX_GRAPHS):
             return capacities, call
-        check = PaddingCheck(batch, guards)
+        check = PaddingCheck(sizes := PaddedSizes(batch, guards))
 
         def checked(leaves: list[Any]) -> R:
             try:
                 result: R = check.run(call, leaves)
             except PaddingReadError as error:
                 raise RuntimeError(f"opspack.graphed refuses {_culprit(error)}: {error}. {_MASK_IT}") from error
-            self._checked[kind] = kind in self._checked or not check.reduced  # A bias may start at zero.
+            if check.looked_up and torch.is_grad_enabled() and guards.lookups_leave_traces:
+                self._warn(
+                    f"trains the rows that the padding of {check.looked_up} names; give it the id -1, with where()"
+                )
+            self._checked[kind] = kind in self._checked or not (check.reduced or 0 in batch.lengths)
             return result
 
-        return check.capacities, checked
+        return sizes.capacities, checked
 
     def _choose_capacities(self, batch: Batch) -> Capacities:
         """Batches whose other shapes differ, as a short last one's do, have their own."""

@@ -64,7 +64,7 @@ def _histories(arguments: argparse.Namespace, device: torch.device) -> ranking.H
         raise ratings.RatingsError(f"{arguments.file} has no user with 3 or more ratings; pass longer histories")
     print(
         f"{len(found.items):,} ratings; {len(histories.training):,} histories of {histories.item_count:,} items. "
-        f"Training on {device}; the first step compiles.\nMost popular: {histories.rank(histories.most_popular)}",
+        f"Training on {device}; the first steps compile.\nMost popular: {histories.rank(histories.most_popular)}",
         flush=True,
     )
     return histories
@@ -81,7 +81,7 @@ def _samples(arguments: argparse.Namespace, device: torch.device) -> data.Sample
         )
     print(
         f"{len(found.clicks):,} ratings by {samples.user_count:,} users of {samples.item_count:,} items, "
-        f"{found.clicks.mean():.0%} clicks. Training on {device}; the first step compiles.",
+        f"{found.clicks.mean():.0%} clicks. Training on {device}; the first steps compile.",
         flush=True,
     )
     return samples

@@ -77,6 +77,8 @@ class NextItemModel(nn.Module):
         """For each row, a query for the item after it."""
         items, offsets, _ = history
         positions = _locate(offsets, len(items))[1] if self.plain else opspack.offsets_range(offsets[:-1], len(items))
+        if not self.plain:  # `graphed` adds rows, which must train no item.
+            items = items.where(torch.arange(len(items), device=items.device) < offsets[-1], -1)
         x = self.embedding.lookup("item", items) * DIM**0.5 + F.embedding(
             positions.clamp(max=LONGEST - 1), self.positions
         )

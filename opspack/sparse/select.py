@@ -79,14 +79,15 @@ def group_index_select_dim0(input_group: Sequence[Tensor], indices_group: Sequen
         raise ValueError(
             f"input_group has {len(input_group)} tensors but indices_group has {len(indices_group)}; give as many"
         )
-    for number, indices in enumerate(indices_group):
-        if not isinstance(indices, Tensor):
-            jagged_meta.check_ints(f"indices_group[{number}]", indices, input_group[number])
-    devices, results = [source.device for source in input_group], []
+    inputs, indices = list(input_group), list(indices_group)
+    for number, picks in enumerate(indices):
+        if not isinstance(picks, Tensor):
+            jagged_meta.check_ints(f"indices_group[{number}]", picks, inputs[number])
+    devices, results = [source.device for source in inputs], []
     most = MAX_MATRICES if devices[1:] == devices[:-1] else 1
     for first in range(0, len(devices), most):
         own = slice(first, first + most)
-        results += _select_rows(list(input_group[own]), list(indices_group[own]), first)[:-1]
+        results += _select_rows(inputs[own], indices[own], first)[:-1]
     return results
 
 

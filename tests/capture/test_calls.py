@@ -43,7 +43,7 @@ def test_nested_arguments_and_results(device, replays):
         for name, bags in features.items():
             close(result.features[name][:, 0], torch.segment_reduce(bags.weights, "sum", offsets=bags.offsets))
         close(product, extra * factor)
-    assert len(replays) == 4 and result.factor == 1
+    assert len(replays) == 5 and result.factor == 1
 
 
 @given(

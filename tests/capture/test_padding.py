@@ -47,6 +47,12 @@ READING = {
     "softmax over the rows": lambda m, x, bags, live: x.softmax(0)[0].sum(),
     "Gram matrix": lambda m, x, bags, live: (x.T @ x).sum(),
     "least weight": lambda m, x, bags, live: x[0, 0] * bags.weights.min(),
+    "division by the elements": lambda m, x, bags, live: (x * live[:, None]).sum() / float(x.numel()),
+    "next item": lambda m, x, bags, live: F.cross_entropy(x[:-1], bags.values[1:]),
+    "after a first row": lambda m, x, bags, live: torch.cat([x[:1], x]).mean(),
+    "einsum": lambda m, x, bags, live: torch.einsum("nd,ne->de", x, x).sum(),
+    "in-batch negatives": lambda m, x, bags, live: F.cross_entropy(x @ x.T, torch.arange(len(x), device=x.device)),
+    "attention": lambda m, x, bags, live: F.scaled_dot_product_attention(*[x[None, None, :, :8]] * 3)[0, 0, 0].sum(),
     "a metric": lambda m, x, bags, live: x[0, 0] + (x.argmax(1) != bags.values).float().mean(),
 }
 IGNORING = {
@@ -57,6 +63,9 @@ IGNORING = {
     "pooled": lambda m, x, bags, live: m.norm(opspack.jagged_reduce(x.softmax(1), bags.offsets)).square().mean(),
     "masked softmax": lambda m, x, bags, live: x.masked_fill(~live[:, None], -torch.inf).softmax(0)[0].sum(),
     "running statistics": lambda m, x, bags, live: F.batch_norm(x, m.norm.running_mean, m.norm.running_var)[0].sum(),
+    "finite mask": lambda m, x, bags, live: x[:, 0].where(live & (live.cumsum(0) < 3), -1e9).softmax(0)[0],
+    "next item, masked": lambda m, x, bags, live: F.cross_entropy(x[:-1], bags.values.where(live, -100)[1:]),
+    "normalized": lambda m, x, bags, live: (F.layer_norm(x, [ROWS]).sin() * live[:, None]).sum() / 365.0,
     "cond": lambda m, x, bags, live: x[0].sum() + torch.cond(live[0], torch.sin, torch.cos, (bags.weights[:2],)).sum(),
 }
 
@@ -135,8 +144,49 @@ def test_a_compiled_step_is_checked_and_then_compiled():
     assert len(compiles) == 1
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [lambda m, x, bags, live: x.sum(), lambda m, x, bags, live: (x[:, 0] / bags.weights).where(live, 0).sum()],
+    ids=["a bias at zero", "zero times infinity"],
+)
+def test_padding_that_reaches_only_a_gradient(device, loss):
+    model, step = stepper(loss, device)
+    nn.init.zeros_(model.head.bias)
+    with pytest.raises(RuntimeError, match=r"backward\(\)`: \w+ in the backward takes in the rows"):
+        opspack.graphed(step)(draw(0, device)[0])
+
+
+def test_two_features_joined():
+    for join in lambda a, b: torch.cat([a[2], b[2]]), lambda a, b: opspack.jagged_concat(a[2], a[1], b[2], b[1]):
+        with pytest.raises(RuntimeError, match="mean takes in"):
+            opspack.graphed(lambda a, b, join=join: join(a, b).mean())(draw(0)[0], draw(1, longest=30)[0])
+
+
+def test_an_empty_first_batch_proves_nothing():
+    step = opspack.graphed(lambda bags: opspack.jagged_reduce(bags.weights.softmax(0), bags.offsets))
+    step(draw(0, longest=0)[0])
+    with pytest.raises(RuntimeError, match="softmax takes in"):
+        step(draw(0)[0])
+
+
+@pytest.mark.parametrize(("kind", "rule"), [(opspack.Table, "Adam"), (opspack.DynamicTable, "SGD")])
+def test_a_lookup_without_offsets_that_would_train_the_padding_is_named(kind, rule):
+    tables = opspack.EmbeddingDict([kind("item", ROWS, DIM)], {"item": "item"})
+    optimizer = getattr(opspack.optim, rule)(tables.parameters(), 0.1)
+
+    def step(bags, masked):
+        ids = bags.values.where(torch.arange(len(bags.values)) < bags.offsets[-1], -1) if masked else bags.values
+        opspack.jagged_reduce(tables.lookup("item", ids), bags.offsets).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    opspack.graphed(step)(draw(0)[0], True)
+    with pytest.warns(RuntimeWarning, match="padding of bags.values names; give it the id -1"):
+        opspack.graphed(step)(draw(0)[0], False)
+
+
 def test_a_bias_that_starts_at_zero_is_found_once_it_has_moved():
-    model, step = stepper(READING["sum"], "cpu")
+    model, step = stepper(lambda m, x, bags, live: x.square().sum() + x[0, 0], "cpu")
     nn.init.zeros_(model.head.bias)
     (step := opspack.graphed(step))(draw(0)[0])
     with pytest.raises(RuntimeError, match="sum takes in the rows"):
@@ -160,11 +210,13 @@ def test_the_error_names_the_feature_that_is_read():
 
 
 def test_the_programs_own_sizes_are_not_taken_for_padding():
-    layer, width, (bags, _) = nn.Linear(1, 2 * 53), 67, draw(0, size=73, longest=1)
+    layer, width, (bags, _) = nn.Linear(1, 2 * 53), 67, draw(0, size=83, longest=1)
+    tables = opspack.EmbeddingDict([opspack.Table("a", 20 * 103, 4), opspack.Table("b", 7, 4)], {"a": "a"})
 
     def step(bags):
         padded = opspack.jagged_to_padded_dense(bags.weights[:, None], [bags.offsets], [width])
-        return layer(padded).mean(2).mean(1).mean(0)
+        classes = opspack.jagged_reduce(F.one_hot(bags.values + 1, 60).float(), bags.offsets)
+        return layer(padded).mean(2).mean(1).mean(0) + tables.matrix("a").mean() + classes.mean()
 
     close(opspack.graphed(step)(bags), step(bags))
 

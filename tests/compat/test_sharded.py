@@ -68,8 +68,14 @@ def one_gpu(tmp_path_factory):
     return run(1, tmp_path_factory.mktemp("gpu"), GPU_CASES, "cuda:0")
 
 
+def skip_what_torchrec_lacks(case):
+    if case in ("variable-data_parallel", "variable-default") and metadata.version("torchrec").startswith("1.6."):
+        pytest.skip("TorchRec 1.6 cannot merge the outputs of several dense modules for a variable batch")
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_two_ranks_equal_the_unsharded_model(two_ranks, case):
+    skip_what_torchrec_lacks(case)
     two_ranks(case)
 
 
@@ -81,8 +87,7 @@ def test_a_checkpoint_resumes_on_another_world_size_and_plan(two_ranks, folder):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", GPU_CASES)
 def test_one_gpu_equals_the_unsharded_model(one_gpu, case):
-    if case == "variable-data_parallel" and metadata.version("torchrec").startswith("1.6."):
-        pytest.skip("TorchRec 1.6 keeps only the last dense module's output of a variable batch")
+    skip_what_torchrec_lacks(case)
     one_gpu(case)
 
 

@@ -31,7 +31,7 @@ def test_opcheck(device):
         sparse.segment_sum_csr(1, batch[2], batch[1])
         for name, args in on(device, arguments()).items():
             getattr(sparse, name)(*args)
-    assert len(recorder.calls) == 10
+    assert len(recorder.calls) == 11
     for op, args in recorder.calls.items():
         # The last check adds all outputs in the first one's dtype, so it cannot take float weights.
         checks = CHECKS[:3] if op is torch.ops.opspack.sparse_bucketize.default else CHECKS

@@ -43,6 +43,8 @@ def interrupted(call, count, *files):
     points = itertools.count()
 
     def profile(frame, event, argument):
+        if event == "call" and sys.version_info < (3, 11) and frame.f_lasti >= 0:
+            return  # A generator resumes. An exception from here would skip its handlers, which a signal's does not.
         if event in ("call", "c_return") and frame.f_code.co_filename.endswith(files) and next(points) == count:
             raise KeyboardInterrupt
 

@@ -126,26 +126,30 @@ class _Graphed(Generic[P, R]):
 
         with self._lock:
             device = self._device(batch)
-            if batch.jagged and self._current_guards(batch).has_stock_bags:
+            if device is None and not batch.jagged:
+                return call(batch.leaves)
+            guards = self._current_guards(batch)
+            if batch.jagged and guards.has_stock_bags:
                 self._refuse("torch's EmbeddingBag would add the padding to its last bag; use opspack.EmbeddingDict")
                 gpu = None
             elif device is None:
-                capacities, call_padded = self._padded(call, batch)
+                capacities, call_padded = self._padded(call, batch, guards)
                 return call_padded(batch.with_padding(capacities))
             else:
-                gpu = self._gpu(batch, device)
+                gpu = self._gpu(batch, guards, device)
             if gpu is None:
                 return call([leaf.to(device) if isinstance(leaf, Tensor) else leaf for leaf in batch.leaves])
             faults.poll_gpus()
             with gpu.turn():
-                return self._run(call, batch, gpu)  # type: ignore[no-any-return]
+                return self._run(call, batch, guards, gpu)  # type: ignore[no-any-return]
 
-    def _padded(self, call: Callable[[list[Any]], R], batch: Batch) -> tuple[Capacities, Callable[[list[Any]], R]]:
+    def _padded(
+        self, call: Callable[[list[Any]], R], batch: Batch, guards: Guards
+    ) -> tuple[Capacities, Callable[[list[Any]], R]]:
         """How far to pad the batch, and what to call on it. The first call of each kind checks for reads of padding."""
         capacities = self._choose_capacities(batch)
         if not (self._checks_padding and batch.jagged):
             return capacities, call
-        guards = self._current_guards(batch)
         options = tuple(own for own in batch.leaves if isinstance(own, bool | str | None))
         kind = batch.shape, options, guards.key, torch.is_grad_enabled()
         if self._checked.get(kind, len(self._checked) >= MAX_GRAPHS):
@@ -188,11 +192,11 @@ class _Graphed(Generic[P, R]):
         tensors = [*self._current_guards(batch).tensors.values(), *(batch.leaves[at] for at in batch.tensors)]
         return next((tensor.device for tensor in tensors if tensor.is_cuda), None)
 
-    def _gpu(self, batch: Batch, device: torch.device) -> Gpu | None:
+    def _gpu(self, batch: Batch, guards: Guards, device: torch.device) -> Gpu | None:
         """`None` if the call must run as it is."""
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return None
-        if torch.is_grad_enabled() and self._current_guards(batch).has_ddp:
+        if torch.is_grad_enabled() and guards.has_ddp:
             self._refuse("DistributedDataParallel keeps state that a replay would not advance; use torch.compile")
             return None
         if wanting := [at for at in batch.tensors if batch.leaves[at].requires_grad and torch.is_grad_enabled()]:
@@ -205,9 +209,8 @@ class _Graphed(Generic[P, R]):
                 self._refuse(str(error))
         return self._gpus.get(device)
 
-    def _run(self, call: Callable[[list[Any]], R], batch: Batch, gpu: Gpu) -> Any:
-        guards = self._current_guards(batch)
-        capacities, call = self._padded(call, batch)
+    def _run(self, call: Callable[[list[Any]], R], batch: Batch, guards: Guards, gpu: Gpu) -> Any:
+        capacities, call = self._padded(call, batch, guards)
         key = batch.shape, batch.signature, capacities, guards.key, tuple(guards.moving(gpu.device).items())
         recording = self._recordings.get(key)
         inputs = Inputs(batch, capacities, gpu.device) if recording is None else recording.inputs

@@ -85,6 +85,17 @@ def select_rows(inputs: list[Tensor], indices: list[Tensor], first: int) -> list
     return [*outputs, indices[0].new_empty(sum([own.shape[0] for own in indices]), dtype=torch.int64)]
 
 
+def select_flat(inputs: Tensor, indices: Tensor, table: Tensor, units: int, by_sample: bool) -> tuple[Tensor, Tensor]:
+    count = check_ints("indices", indices, inputs)
+    check_device("table", table, inputs)
+    if inputs.dim() != 2 or table.dim() != 2 or table.dtype != torch.int64:
+        raise TypeError("inputs must be a matrix, and table one of int64; call batch_index_select_dim0")
+    require(table.shape[0] >= 1, lambda: "table is empty; give a row for each matrix, and at least one")
+    require(table.shape[1] == 6, lambda: f"table has {table.shape[1]} columns; give 6")
+    require(units >= 0, lambda: f"units is {units}; it must be 0 or more")
+    return inputs.new_empty((units, inputs.shape[1])), indices.new_empty(count, dtype=torch.int64)
+
+
 def invert_permute(permute: Tensor) -> Tensor:
     return permute.new_empty(check_ints("permute", permute, permute))
 
@@ -190,20 +201,17 @@ def _check_matrix(name: str, tensor: Tensor, width: int, first: Tensor) -> None:
     require(tensor.shape[1] == width, mismatch)
 
 
-def unique_indices(
-    table_offsets: Tensor, offsets: Tensor, indices: Tensor, distinct: int | torch.SymInt
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    count = check_ints("indices", indices, indices)
+def unique_bags(table_offsets: Tensor, offsets: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """The new lengths and offsets, whose sizes do not depend on the data."""
+    check_ints("indices", indices, indices)
     count_features(offsets, check_offsets("hash_size_offsets", table_offsets, indices), indices)
-    entries = offsets.shape[0]
-    unique, reverse = indices.new_empty(distinct), indices.new_empty(count)
-    return offsets.new_empty(entries - 1), offsets.new_empty(entries), unique, reverse
+    return offsets.new_empty(offsets.shape[0] - 1), offsets.new_empty(offsets.shape[0])
 
 
-def traced_unique_indices(
-    table_offsets: Tensor, offsets: Tensor, indices: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return unique_indices(table_offsets, offsets, indices, torch.library.get_ctx().new_dynamic_size())
+def unique_indices(table_offsets: Tensor, offsets: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    lengths, new_offsets = unique_bags(table_offsets, offsets, indices)
+    unique = indices.new_empty(torch.library.get_ctx().new_dynamic_size())
+    return lengths, new_offsets, unique, indices.new_empty(indices.shape[0])
 
 
 def bounds_check(

@@ -86,9 +86,9 @@ def _report_if(flag: torch.Tensor, code: int) -> torch.Tensor:
     return flag.clone()
 
 
-def _lasting(values, device):
+def _lasting(values, device, dtype=torch.float32):
     with _disable_current_modes():
-        return torch.tensor(values)
+        return torch.tensor(values, dtype=dtype)
 
 
 def check():

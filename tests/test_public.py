@@ -260,6 +260,7 @@ opspack::sparse_gather(Tensor values, Tensor starts, Tensor? offsets, SymInt row
 opspack::sparse_invert_permute(Tensor permute) -> Tensor
 opspack::sparse_plan_permute(Tensor permute, Tensor lengths, SymInt rows, str name) -> (Tensor, Tensor, Tensor)
 opspack::sparse_regroup(Tensor[] inputs, str plan, bool transposed) -> Tensor[]
+opspack::sparse_select_flat(Tensor inputs, Tensor indices, Tensor table, SymInt units, bool by_sample) -> (Tensor, Tensor)
 opspack::sparse_select_rows(Tensor[] inputs, Tensor[] indices, SymInt first) -> Tensor[]
 opspack::sparse_sum_integers(Tensor values, Tensor csr_seg, SymInt batch_size) -> Tensor
 opspack::sparse_unique_indices(Tensor table_offsets, Tensor offsets, Tensor indices) -> (Tensor, Tensor, Tensor, Tensor)

@@ -21,10 +21,11 @@ def capture_id(device: torch.device) -> int:
     return int(result[2])
 
 
-def lasting(values: Sequence[float], device: torch.device) -> Tensor:
-    """An fp32 vector that is never freed. It is filled now, even during a capture, and no replay fills it again."""
-    address = driver.upload(device, array("f", values).tobytes())
-    interface = {"shape": (len(values),), "typestr": "<f4", "data": (address, False), "version": 2}
+def lasting(values: Sequence[float], device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A vector that is never freed. It is filled now, even during a capture, and no replay fills it again."""
+    code, typestr = {torch.float32: ("f", "<f4"), torch.int64: ("q", "<i8")}[dtype]
+    address = driver.upload(device, array(code, values).tobytes())
+    interface = {"shape": (len(values),), "typestr": typestr, "data": (address, False), "version": 2}
     with torch.inference_mode(False):
         return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
 

@@ -11,8 +11,9 @@ from opspack.sparse.permute import (
     permute_2D_sparse_data_input1D,
 )
 from opspack.sparse.regroup import permute_pooled_embs, regroup_keyed_tensor
-from opspack.sparse.segments import jagged_unique_indices, segment_sum_csr
+from opspack.sparse.segments import segment_sum_csr
 from opspack.sparse.select import batch_index_select_dim0, group_index_select_dim0
+from opspack.sparse.unique import jagged_unique_indices
 
 __all__ = [
     "batch_index_select_dim0",

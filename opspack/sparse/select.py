@@ -1,10 +1,11 @@
 """Row gathers from many matrices at once."""
 
+import functools
 import math
+from array import array
 from collections.abc import Sequence
-from itertools import accumulate
 from operator import index
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,12 +13,13 @@ from torch import Tensor
 from opspack.jagged.cumsum import asynchronous_complete_cumsum
 from opspack.meta import jagged as jagged_meta
 from opspack.meta import sparse as meta
+from opspack.runtime import graphs
 from opspack.runtime.integers import pin
 from opspack.runtime.operators import operator
 from opspack.runtime.tracing import traceable
 from opspack.sparse import faults
-from opspack.sparse.bounds import checked
 from opspack.sparse.gather import gather
+from opspack.sparse.kernels.flat import Selection, runs_of, select_flat
 from opspack.sparse.kernels.rows import MAX_MATRICES, Matrix, select_rows
 
 
@@ -102,6 +104,72 @@ def spread(counts: Tensor, total: int) -> tuple[Tensor, Tensor]:
     return run, torch.arange(total, device=counts.device) - (counts.cumsum(0) - counts)[run]
 
 
+@operator("sparse_select_flat", meta.select_flat)
+def _select_flat(inputs: Tensor, indices: Tensor, table: Tensor, units: int, by_sample: bool) -> tuple[Tensor, Tensor]:
+    """The `units` rows of `inputs` that make up the selection, and the first of them for each checked index.
+
+    `table` is that of a `_Layout`, which the caller has checked against the other arguments.
+    """
+    out, starts = meta.select_flat(inputs, indices, table, units, by_sample)
+    job = Selection(out, starts, inputs.contiguous(), indices.contiguous(), table.contiguous(), by_sample)
+    select_flat(out.device, job)
+    return out, starts
+
+
+def _save_flat(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.units, ctx.by_sample = inputs[0].shape[0], inputs[4]
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[1], inputs[2])
+
+
+def _flat_backward(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+    if grad is not None:
+        starts, table = ctx.saved_tensors
+        starts, lengths = runs_of(starts, table, ctx.by_sample)
+        grad = gather(grad, starts, asynchronous_complete_cumsum(lengths), ctx.units, True)
+    return grad, None, None, None, None
+
+
+_select_flat.register_autograd(_flat_backward, setup_context=_save_flat)
+
+
+class _Layout(NamedTuple):
+    """Of flat matrices. Rows are gathered in units of `unit` elements, which is 0 if no matrix has a column."""
+
+    unit: int
+    table: Sequence[int]
+    """The fields of a `FlatMatrix` of `csrc/sparse/select_flat.h`, for each matrix in turn."""
+    indices: int
+    input_units: int
+    output_units: int
+
+
+def _lay_out(counts: Sequence[int], rows: Sequence[int], columns: Sequence[int], by_sample: bool) -> _Layout:
+    unit, table = math.gcd(*columns), []
+    indices = inputs = outputs = column = 0
+    for number, (count, height, width) in enumerate(zip(counts, rows, columns, strict=True)):
+        _check_matrix(number, count, height, width, counts[0] if by_sample else count)
+        width //= unit or 1
+        table += [count, height, width, indices, inputs, column if by_sample else outputs]
+        indices, inputs = indices + count, inputs + height * width
+        outputs, column = outputs + count * width, column + width
+    return _Layout(unit, table, indices, inputs, outputs)
+
+
+@functools.lru_cache(64)
+def _known_layout(counts: tuple[int, ...], rows: tuple[int, ...], columns: tuple[int, ...], by_sample: bool) -> _Layout:
+    """Laying out many matrices takes longer than a GPU takes to gather from them."""
+    layout = _lay_out(counts, rows, columns, by_sample)
+    return layout._replace(table=array("q", layout.table))
+
+
+def _send(table: Any, device: torch.device) -> Tensor:
+    """A known layout's table, on `device`. A replay of a CUDA graph could not copy it from the host again."""
+    if graphs.capture_id(device):
+        return graphs.lasting(table, device, torch.int64)
+    return torch.frombuffer(table[:], dtype=torch.int64).to(device, non_blocking=device.type == "cuda")
+
+
 @traceable
 def batch_index_select_dim0(
     inputs: Tensor,
@@ -116,32 +184,7 @@ def batch_index_select_dim0(
     Matrix i is `[input_rows[i], input_columns[i]]` and has the next `input_num_indices[i]` of `indices`. The result is
     flat, matrix by matrix. With `permute_output_dim_0_1` it is `[indices of a matrix, sum(input_columns)]`, flattened.
     """
-    counts, rows, columns = (
-        list(input_num_indices),
-        list(input_rows),
-        [index(width) for width in input_columns],
-    )
-    _check_batch(inputs, indices, counts, rows, columns, permute_output_dim_0_1)
-    unit = math.gcd(*columns)  # Rows are gathered in pieces of this many elements.
-    if not unit:
-        return inputs[:0].clone()
-    units = [width // unit for width in columns]
-    firsts = list(accumulate([height * width for height, width in zip(rows, units, strict=True)], initial=0))[:-1]
-    of_count, of_rows, of_units, of_first = upload([counts, rows, units, firsts], inputs.device)
-    matrix = torch.repeat_interleave(of_count, output_size=indices.shape[0])
-    picks = checked(indices, of_rows[matrix], "indices", "its matrix's entry of input_rows")
-    lengths = of_units[matrix]
-    starts = of_first[matrix] + picks * lengths
-    if permute_output_dim_0_1:
-        starts, lengths = (ints.view(len(counts), counts[0]).t().flatten() for ints in (starts, lengths))
-    offsets = None if set(units) == {1} else asynchronous_complete_cumsum(lengths)
-    total = sum([count * width for count, width in zip(counts, units, strict=True)])
-    return gather(inputs.reshape(inputs.shape[0] // unit, unit), starts, offsets, total, False).view(-1)
-
-
-def _check_batch(
-    inputs: Tensor, indices: Tensor, counts: list[int], rows: list[int], columns: list[int], by_sample: bool
-) -> None:
+    counts, rows, columns = input_num_indices, input_rows, tuple([index(width) for width in input_columns])
     if not len(counts) == len(rows) == len(columns):
         raise ValueError(
             f"input_num_indices, input_rows and input_columns have {len(counts)}, {len(rows)} and {len(columns)} "
@@ -149,12 +192,20 @@ def _check_batch(
         )
     if inputs.dim() != 1:
         raise ValueError(f"inputs has shape {list(inputs.shape)}; flatten it")
-    for number, sizes in enumerate(zip(counts, rows, columns, strict=True)):
-        _check_matrix(number, *sizes, counts[0] if by_sample else sizes[0])
+    by_sample = bool(permute_output_dim_0_1)
+    traced = torch.compiler.is_compiling() or type(inputs) not in (Tensor, torch.nn.Parameter)
+    if traced:
+        layout = _lay_out(counts, rows, columns, by_sample)
+    else:
+        layout = _known_layout(tuple(map(index, counts)), tuple(map(index, rows)), columns, by_sample)
     jagged_meta.check_ints("indices", indices, inputs)
-    meta.check_count("indices", indices, sum(counts), "in input_num_indices")
-    elements = sum([height * width for height, width in zip(rows, columns, strict=True)])
-    meta.check_count("inputs", inputs, elements, "elements of input_rows x input_columns")
+    meta.check_count("indices", indices, layout.indices, "in input_num_indices")
+    meta.check_count("inputs", inputs, layout.input_units * layout.unit, "elements of input_rows x input_columns")
+    if not layout.unit:
+        return inputs[:0].clone()
+    table = (upload if traced else _send)(layout.table, inputs.device).view(len(columns), -1)
+    units = inputs.reshape(inputs.shape[0] // layout.unit, layout.unit)
+    return _select_flat(units, indices, table, layout.output_units, by_sample)[0].view(-1)
 
 
 def _check_matrix(number: int, count: int, rows: int, columns: int, common_count: int) -> None:

@@ -58,6 +58,14 @@ def attend(qkv, offsets, targets):
     return plain, opspack.jagged_attention(*qkv.unbind(1), offsets, activation="silu", divisor=9, num_targets=targets)
 
 
+def select_flat(flat, ids):
+    both, counts = torch.cat([ids, ids.flip(0)]), [ids.shape[0]] * 2
+    return [
+        opspack.batch_index_select_dim0(flat, both, counts, [50, 50], [6, 12], True),
+        opspack.batch_index_select_dim0(flat, both, counts, [60, 90], [6, 6]),
+    ]
+
+
 def on_rows(*shape):
     return lambda batch: (batch.rows(*shape), batch.offsets)
 
@@ -95,6 +103,7 @@ CASES = {
         lambda x, y, ids: opspack.group_index_select_dim0([x, y], [ids, ids.int()]),
         lambda b: (b.ids.new_ones(50, 6).cumsum(0).float(), b.ids.new_ones(50).cumsum(0), b.ids),
     ),
+    "batch select": (select_flat, lambda b: (b.ids.new_ones(900).cumsum(0).float(), b.ids)),
     "mask": (opspack.masked_select_jagged_1d, lambda b: (b.ids, b.lengths, b.rows() > 0)),
     "concat": (lambda x, offsets: opspack.jagged_concat(x, offsets, -x, offsets), on_rows(4)),
     "dense product": (opspack.jagged_dense_bmm, lambda b: (b.rows(16), b.offsets, b.dense(16, 8))),

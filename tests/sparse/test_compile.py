@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from opspack import sparse
 from opspack.runtime import nvrtc
 from opspack.runtime.sources import Source
+from opspack.sparse.gather import gather
 from tests import emulator
 from tests.sparse.cases import NAMES, arguments, compare, floats, on
 
@@ -29,9 +30,10 @@ def test_opcheck(device):
     with Recorder() as recorder:
         sparse.bounds_check_indices(*batch)
         sparse.segment_sum_csr(1, batch[2], batch[1])
+        gather(torch.randn(6, 2, device=device), batch[1][:1], batch[2], 2, False)
         for name, args in on(device, arguments()).items():
             getattr(sparse, name)(*args)
-    assert len(recorder.calls) == 11
+    assert len(recorder.calls) == 12
     for op, args in recorder.calls.items():
         # The last check adds all outputs in the first one's dtype, so it cannot take float weights.
         checks = CHECKS[:3] if op is torch.ops.opspack.sparse_bucketize.default else CHECKS
@@ -96,6 +98,13 @@ def test_cuda_kernels_compile(architecture, integer, bytes):
         ("bounds.cu", {"INDEX": integer, "OFFSET": integer}, [b"find_bad_offsets", b"repair_offsets", b"check_ids"]),
         ("columns.cu", {"PACK": 2 * bytes}, [b"gather_columns"]),
         ("select.cu", {"PACK": 2 * bytes}, [b"select_rows"]),
+        ("select_flat.cu", {"INDEX": integer, "PACK": 2 * bytes, "UNROLL": 8}, [b"select_flat"]),
+        ("select_flat.cu", {"INDEX": integer, "PACK": bytes // 4, "UNROLL": 16}, [b"select_flat"]),
+        (
+            "unique.cu",
+            {"INDEX": integer, "OFFSET": integer, "KEY": integer},
+            [b"measure_runs", b"make_keys", b"spread_keys"],
+        ),
         ("bucketize.cu", {"ID_BYTES": bytes, "LENGTH": integer, "WORD": "u32"}, [b"route_ids", b"move_ids"]),
     ]:
         binary = nvrtc.binary(Source.of(f"sparse/{path}", defines), architecture).read_bytes()

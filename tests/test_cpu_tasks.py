@@ -69,6 +69,21 @@ def test_a_prefix_sum_of_any_terms(dtype):
         opspack.asynchronous_complete_cumsum(terms)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("at", [5, 150_001, 299_999])
+def test_a_bad_length_is_found_in_any_span(dtype, at):
+    lengths, values = torch.ones(300_000, dtype=dtype), torch.arange(300_000)
+    picks = torch.tensor([at, 0], dtype=dtype)
+    assert opspack.permute_1D_sparse_data(picks, lengths, values)[1].tolist() == [at, 0]
+    with pytest.raises(ValueError, match=rf"lengths\[{at}\] = 1 takes the sum"):
+        opspack.permute_1D_sparse_data(picks, lengths, values[:at])
+    lengths[at] = -1
+    with pytest.raises(ValueError, match=rf"lengths\[{at}\] = -1 is negative"):
+        opspack.permute_1D_sparse_data(picks, lengths, values)
+    with pytest.raises(ValueError, match=rf"lengths.flatten\(\)\[{at}\] = -1 is negative"):
+        opspack.permute_2D_sparse_data(picks[1:], lengths.view(3, -1), values)
+
+
 @pytest.mark.parametrize("pooling", ["sum", "mean"])
 @pytest.mark.parametrize("rows", [3, 1024, 1025, 40_000])
 def test_accumulated_gradients(rows, pooling):

@@ -3,6 +3,7 @@
 
 #include "common/cpu.h"
 #include "jagged/masks.h"
+#include "jagged/specialised.h"
 
 // Where a run starts, and where its task ends.
 struct Place {
@@ -13,8 +14,9 @@ struct Place {
 template <class Map, class Visit>
 INLINE void visit_segment(const Map& map, i64 segment, i64 begin, i64 row, i64 stop, Visit visit) {
   while (row < stop) {
-    Run run = map.source(segment, row - begin);
-    run.count = lesser(run.count, stop - row);
+    const Run run = map.source(segment, row - begin);
+    // Most segments are one run. As a branch, its length need not wait for the source's offsets to load.
+    if (__builtin_expect(run.count >= stop - row, 1)) return visit(row, Run{run.source, stop - row, run.pick});
     visit(row, run);
     row += run.count;
   }
@@ -28,6 +30,18 @@ INLINE void visit_segment(const Compress& map, i64 segment, i64 begin, i64 row, 
   for (; row < stop; ++row, ones &= ones - 1) {
     const i64 source = ones ? 32 * segment + __builtin_ctz(ones) : map.rows;
     visit(row, Run{source < map.rows ? source : -1, 1});
+  }
+}
+
+// Calls `walk()`, a loop over the segments of `map`.
+template <class Map, class Walk>
+INLINE void walk_segments(const Map& map, Walk walk) {
+  if constexpr (kSame<Map, Pick>) {
+    specialised(map.picks, map.target.entries.bytes == 8 && map.from.entries.bytes == 8 && map.sign == 0, walk);
+  } else if constexpr (kSame<Map, Positions>) {
+    specialised(map.starts.entries, true, walk);
+  } else {
+    walk();
   }
 }
 
@@ -47,11 +61,14 @@ inline void resolve_rows(const Args& shared, i64 rows, i64 grain, int threads, V
       visit_run(row, {-1, lesser(begin, end) - row});
       row = lesser(begin, end);
     }
-    for (; row < end && segment < segments; ++segment) {
-      const i64 stop = clamp(a.map.bound(segment + 1), row, end);
-      visit_segment(a.map, segment, begin, row, stop, visit_run);
-      begin = row = stop;
-    }
+    walk_segments(a.map, [&]() LAMBDA_INLINE {
+      for (; row < end && segment < segments; ++segment) {
+        const i64 stop = lesser(a.map.bound(segment + 1), end);
+        if (stop <= row) continue;
+        visit_segment(a.map, segment, begin, row, stop, visit_run);
+        begin = row = stop;
+      }
+    });
     if (row < end) visit_run(row, {-1, end - row});
   });
 }

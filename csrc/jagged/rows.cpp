@@ -42,7 +42,7 @@ static void sum_repeats(const Args& a, const Map& map, T* out, Run run) {
   }
 }
 
-static void compute(const Args a, i64 row, Run run) {
+INLINE void compute(const Args& a, i64 row, Run run) {
   const i64 target = row * a.width, source = run.source * a.width, size = run.count * a.width;
   T* out = a.out + target;
   if (run.source < 0) {

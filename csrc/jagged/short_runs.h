@@ -10,10 +10,17 @@
 // `room` counts bytes that both sides have.
 template <i64 Block>
 INLINE void copy_run(void* out, const void* source, i64 bytes, i64 room) {
-  if (bytes <= Block && room >= Block) {
-    std::memcpy(out, source, Block);
-  } else {
+  if (bytes > Block || room < Block) {
     std::memcpy(out, source, bytes);
+    return;
+  }
+  constexpr i64 kStep = lesser<i64>(Block, 32);  // One `memcpy` of the block would move only 16 bytes at a time.
+  typedef u8 Vector __attribute__((vector_size(kStep)));
+#pragma GCC unroll 4
+  for (i64 at = 0; at < Block; at += kStep) {
+    Vector part;
+    std::memcpy(&part, static_cast<const u8*>(source) + at, kStep);
+    std::memcpy(static_cast<u8*>(out) + at, &part, kStep);
   }
 }
 

@@ -20,7 +20,11 @@ struct Args {
     const LENGTH* own = lengths + key * batch;
     u64 total = 0;
     LENGTH signs = 0;
+#ifdef __CUDACC__
 #pragma unroll 8
+#else
+#pragma omp simd reduction(+ : total) reduction(| : signs)
+#endif
     for (i64 b = first; b < batch; b += step) {
       total += greater<LENGTH>(own[b], 0);
       signs |= own[b];
@@ -34,10 +38,17 @@ struct Args {
   // Writes the lengths first, first + step, ... below `end` of an output key.
   INLINE void copy(i64 target, i64 first, i64 end, i64 step) const {
     const i64 pick = picks[target];
-    const bool found = pick >= 0 && pick < keys;
-    const LENGTH* __restrict__ from = lengths + (found ? pick : 0) * batch;
     LENGTH* __restrict__ to = permuted + target * batch;
+    if (pick < 0 || pick >= keys) {
+      for (i64 b = first; b < end; b += step) to[b] = 0;
+      return;
+    }
+    const LENGTH* __restrict__ from = lengths + pick * batch;
+#ifdef __CUDACC__
 #pragma unroll 4
-    for (i64 b = first; b < end; b += step) to[b] = found ? greater<LENGTH>(from[b], 0) : 0;
+#else
+#pragma omp simd
+#endif
+    for (i64 b = first; b < end; b += step) to[b] = greater<LENGTH>(from[b], 0);
   }
 };

@@ -91,6 +91,14 @@ def test_integer_segment_sums_are_exact(backend, dtype, scale):
     compare("segment_sum_csr", backend, scale, torch.tensor([1, 3, 3, 7]), values)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_integer_segment_sums_of_every_length_wrap(backend, dtype):
+    offsets, limits = torch.arange(70).cumsum(0), torch.iinfo(dtype)
+    values = torch.randint(limits.min, limits.max, (int(offsets[-1]),), dtype=dtype)
+    expected = torch.stack([part.sum() for part in values.tensor_split(offsets[1:-1])]).to(dtype)
+    assert torch.equal(sparse.segment_sum_csr(1, offsets.to(backend), values.to(backend)).cpu(), expected)
+
+
 @pytest.mark.parametrize(("segments", "longest"), [(700, 2), (40, 90), (3, 60_000)])
 def test_expand(backend, segments, longest):
     lengths, permute = torch.randint(longest, (segments,)), torch.randperm(segments)

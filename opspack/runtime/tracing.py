@@ -23,6 +23,7 @@ R = TypeVar("R")
 _VERSION = 1  # Of a call's description, which `torch.jit.save` stores.
 _VMAP_FAILURES = ("Batching rule not implemented", "vmap: ")
 _GRAD_FAILURES = ("In order to use an autograd.Function with functorch", "Cannot access storage of TensorWrapper")
+_HOLD_NO_PROXY = frozenset([Tensor, int, float, bool, str, type(None)])
 
 _functions: dict[str, Callable[..., Any]] = {}
 _results: dict[str, tuple[list[bool], pytree.TreeSpec]] = {}
@@ -81,7 +82,7 @@ def _refuse_transform(name: str, error: RuntimeError) -> None:
 
 def _find_proxy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proxy | None:
     for argument in (*args, *kwargs.values()) if kwargs else args:
-        if type(argument) is Tensor:
+        if type(argument) in _HOLD_NO_PROXY:
             continue
         for item in argument if isinstance(argument, (list, tuple)) else (argument,):
             if isinstance(item, Proxy):

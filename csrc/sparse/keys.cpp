@@ -1,15 +1,16 @@
 // See keys.h.
-#include "common/cpu.h"
 #include "sparse/keys.h"
+#include "sparse/segments.h"
 
 CPU_KERNEL(measure_keys, Args) {
-  const i64 tasks = a.keys + a.selected;
-  parallel_for(tasks * a.batch < (1 << 16) || a.batch < 256 ? 1 : threads, tasks, [&](i64 task) {
-    const Args own = a;  // A copy, which the stores cannot alias.
-    if (task < a.keys) {
-      a.sums[task] = own.sum(task, 0, 1);
-    } else {
-      own.copy(task - a.keys, 0, a.batch, 1);
+  const i64 rows = a.keys + a.selected;
+  for_segments(a, rows, rows * a.batch, threads, [](const Args& own, i64 first, i64 end) {
+    for (i64 row = first; row < end; ++row) {
+      if (row < own.keys) {
+        own.sums[row] = own.sum(row, 0, 1);
+      } else {
+        own.copy(row - own.keys, 0, own.batch, 1);
+      }
     }
   });
 }

@@ -156,13 +156,14 @@ class _Export:
     """Offers page-locked memory to torch as an array on the GPU. The storage made from it keeps it alive."""
 
     def __init__(self, host: Tensor, device: torch.device) -> None:
-        self.host = host
+        # `__del__` may run inside any torch function mode, so it must not touch a tensor.
+        self.host, self._is_mapping = host, owns(host)
         data = address_on(device, host), False
         self.__cuda_array_interface__ = {"shape": (host.nbytes,), "typestr": "|u1", "data": data, "version": 2}
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """A mapping waits for the GPU itself. torch's pinned allocator would hand the memory out again at once."""
-        if finalizing() or owns(self.host) or not torch.cuda.is_initialized():
+        if finalizing() or self._is_mapping or not torch.cuda.is_initialized():
             return
         if not torch.cuda.is_current_stream_capturing():
             _wait_for_gpus()

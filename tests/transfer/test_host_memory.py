@@ -13,6 +13,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from opspack.runtime import driver, private
+from opspack.runtime.plans.recorder import NoRealTensors
 from opspack.transfer import host_memory
 
 GPU = torch.device("cuda", 0)
@@ -127,3 +128,15 @@ def test_storages_are_kept_until_an_event_after_their_last_use(monkeypatch):
     assert [storage.expired() for storage in small] == [True] * 16 + [False] * 4
     use(torch.zeros(4))
     assert len(events) == 2
+
+
+def test_an_export_may_be_freed_while_a_plan_is_recorded(monkeypatch):
+    """The garbage collector can run there, and memory from torch's pinned allocator must still wait for the GPU."""
+    waits = []
+    monkeypatch.setattr(host_memory, "_wait_for_gpus", lambda: waits.append(True))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    export = host_memory._Export(torch.zeros(4), torch.device("cpu"))
+    with NoRealTensors():
+        del export
+    assert waits

@@ -83,9 +83,15 @@ def test_wide_floats(backend, activation, dtype, width, v_width):
 
 
 @each_activation
+@pytest.mark.parametrize(("width", "v_width"), [(72, 64), (16, 160)], ids=str)
+def test_widths_that_take_two_blocks(backend, activation, width, v_width):
+    check(variant(replace(HALF, lengths=(5, 70), heads=1, width=width, v_width=v_width), activation), backend)
+
+
+@each_activation
 @pytest.mark.parametrize(
     ("width", "lengths"),
-    [(64, (64, 1, 0, 33)), (64, (700, 257)), (128, (700, 257)), (256, (700, 257)), (96, (130, 5, 64))],
+    [(64, (64, 1, 0, 33)), *((width, (700, 257)) for width in (64, 128, 192, 256)), (96, (130, 5, 64))],
     ids=str,
 )
 def test_model_shapes(device, activation, width, lengths):

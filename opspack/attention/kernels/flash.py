@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """FlashAttention-2 in Triton, with an online softmax or with SiLU. Importing this imports Triton.
 
 A program takes one head of one tile of `csrc/attention/list_tiles.cu`, and walks the rows that the tile meets. In the
@@ -8,6 +8,9 @@ no sum is shared between programs, so there are no atomics and the bits repeat.
 A `matrix` is one head of one sequence: its address, its row stride and its number of rows. Row strides are compiled in,
 which saves a register pair for each load. A head stride may change with the batch, and comes in packs of `PACK`
 elements, which tells the compiler how rows are aligned.
+
+Triton pads a block to a power of two. So `blocks` are some rows of a matrix as a tuple of one block, or of two side by
+side where that saves padding, as 128 and 64 columns do for a width of 192.
 """
 
 import triton
@@ -25,6 +28,13 @@ _VARYING = ["heads", "rows", "behind", "ahead", "context", "q_head", "k_head", "
 @triton.constexpr_function
 def _padded(width):
     return max(1 << (width - 1).bit_length(), 16)
+
+
+@triton.constexpr_function
+def _left(width):
+    """The columns of the first block. Narrow rows are not worth a second."""
+    padded = max(1 << (width - 1).bit_length(), 16)
+    return padded // 2 if padded >= 128 and 4 * width <= 3 * padded else padded
 
 
 @triton.jit
@@ -51,17 +61,18 @@ def _output(data, heads, start, count, head, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _addresses(matrix, first, ROWS: tl.constexpr, WIDTH: tl.constexpr):
-    """Of the rows from `first` on, with which rows and which columns exist."""
+def _addresses(matrix, first, ROWS: tl.constexpr, COLUMN: tl.constexpr, WIDTH: tl.constexpr):
+    """Of the block from the row `first` and from `COLUMN` on, with which rows and which columns exist."""
     data, stride, count = matrix
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, _padded(WIDTH))[None, :]
-    return data + first.to(tl.int64) * stride + (rows * stride + columns), rows < count - first, columns < WIDTH
+    corner = data + (first.to(tl.int64) * stride + COLUMN)
+    return corner + (rows * stride + columns), rows < count - first, columns < WIDTH
 
 
 @triton.jit
-def _load(matrix, first, ROWS: tl.constexpr, WIDTH: tl.constexpr, EDGE: tl.constexpr):
+def _load_block(matrix, first, ROWS: tl.constexpr, COLUMN: tl.constexpr, WIDTH: tl.constexpr, EDGE: tl.constexpr):
     """A neighbour's rows must not be read even for a weight of 0, since they may be NaN."""
-    addresses, rows, columns = _addresses(matrix, first, ROWS, WIDTH)
+    addresses, rows, columns = _addresses(matrix, first, ROWS, COLUMN, WIDTH)
     if EDGE:
         block = tl.load(addresses, rows & columns, other=0.0)
     elif _padded(WIDTH) > WIDTH:
@@ -72,9 +83,64 @@ def _load(matrix, first, ROWS: tl.constexpr, WIDTH: tl.constexpr, EDGE: tl.const
 
 
 @triton.jit
-def _store(matrix, first, block, WIDTH: tl.constexpr):
-    addresses, rows, columns = _addresses(matrix, first, block.shape[0], WIDTH)
+def _load(matrix, first, ROWS: tl.constexpr, WIDTH: tl.constexpr, EDGE: tl.constexpr):
+    LEFT: tl.constexpr = _left(WIDTH)
+    if LEFT < WIDTH:
+        left = _load_block(matrix, first, ROWS, 0, LEFT, EDGE)
+        blocks = left, _load_block(matrix, first, ROWS, LEFT, WIDTH - LEFT, EDGE)
+    else:
+        blocks = (_load_block(matrix, first, ROWS, 0, WIDTH, EDGE),)
+    return blocks
+
+
+@triton.jit
+def _store_block(matrix, first, block, COLUMN: tl.constexpr, WIDTH: tl.constexpr):
+    addresses, rows, columns = _addresses(matrix, first, block.shape[0], COLUMN, WIDTH)
     tl.store(addresses, block.to(addresses.dtype.element_ty), rows & columns)
+
+
+@triton.jit
+def _store(matrix, first, blocks, WIDTH: tl.constexpr):
+    LEFT: tl.constexpr = _left(WIDTH)
+    if LEFT < WIDTH:
+        _store_block(matrix, first, blocks[0], 0, LEFT)
+        _store_block(matrix, first, blocks[1], LEFT, WIDTH - LEFT)
+    else:
+        _store_block(matrix, first, blocks[0], 0, WIDTH)
+
+
+@triton.jit
+def _zeros(ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    LEFT: tl.constexpr = _left(WIDTH)
+    if LEFT < WIDTH:
+        blocks = tl.full((ROWS, LEFT), 0, tl.float32), tl.full((ROWS, _padded(WIDTH - LEFT)), 0, tl.float32)
+    else:
+        blocks = (tl.full((ROWS, LEFT), 0, tl.float32),)
+    return blocks
+
+
+@triton.jit
+def _times(blocks, factor):
+    return [block * factor for block in blocks]
+
+
+@triton.jit
+def _dots(blocks, others, PRECISION: tl.constexpr):
+    """Of each row of `blocks` with each of `others`."""
+    dots = tl.dot(blocks[0], tl.trans(others[0]), input_precision=PRECISION)
+    if len(blocks) > 1:
+        dots = tl.dot(blocks[1], tl.trans(others[1]), dots, input_precision=PRECISION)
+    return dots
+
+
+@triton.jit
+def _add_rows(sums, weights, blocks, PRECISION: tl.constexpr):
+    """sums + weights @ blocks."""
+    weights = weights.to(blocks[0].dtype)
+    added = (tl.dot(weights, blocks[0], sums[0], input_precision=PRECISION),)
+    if len(blocks) > 1:
+        added = added[0], tl.dot(weights, blocks[1], sums[1], input_precision=PRECISION)
+    return added
 
 
 @triton.jit
@@ -108,13 +174,13 @@ def attend(
         rule = keys, history, tl.minimum(context, keys), behind, ahead
         position = keys - queries + first
         counts, route = plan_walk(position, tl.minimum(position + TILE, keys) - 1, 0, rule, STEP, False, MARKED)
-        sums = tl.full((TILE, _padded(V)), 0, tl.float32)
+        sums = _zeros(TILE, V)
         peaks, totals = tl.full((TILE,), LOWEST, tl.float32), tl.full((TILE,), 0, tl.float32)
         for EDGE in tl.static_range(2):
             for number in range(counts[EDGE]):
                 start = step_start(number, route, STEP, EDGE, MARKED)
-                k_block, v_block = _load(k_matrix, start, STEP, QK, EDGE), _load(v_matrix, start, STEP, V, EDGE)
-                scores = tl.dot(own, tl.trans(k_block), input_precision=PRECISION)
+                k_rows, v_rows = _load(k_matrix, start, STEP, QK, EDGE), _load(v_matrix, start, STEP, V, EDGE)
+                scores = _dots(own, k_rows, PRECISION)
                 if not SOFTMAX:
                     scores = _silu(scores, scale, TANH)[0]
                 if EDGE:
@@ -123,16 +189,16 @@ def attend(
                 if SOFTMAX:
                     raised = tl.maximum(peaks, tl.max(scores, 1) * (scale * LOG2_E))
                     scores, decay = tl.exp2(scores * (scale * LOG2_E) - raised[:, None]), tl.exp2(peaks - raised)
-                    peaks, totals, sums = raised, totals * decay + tl.sum(scores, 1), sums * decay[:, None]
-                sums = tl.dot(scores.to(v_block.dtype), v_block, sums, input_precision=PRECISION)
+                    peaks, totals, sums = raised, totals * decay + tl.sum(scores, 1), _times(sums, decay[:, None])
+                sums = _add_rows(sums, scores, v_rows, PRECISION)
         if SOFTMAX:
             totals = tl.where(history < 0, 1.0, totals)
-            sums *= (factor / totals)[:, None]
+            sums = _times(sums, (factor / totals)[:, None])
             lines = first + tl.arange(0, TILE)
             results = tl.where(history < 0, 0.0, peaks + tl.log2(totals))
             tl.store(log_sums + (head.to(tl.int64) * rows + query_start) + lines, results, lines < queries)
         else:
-            sums *= factor
+            sums = _times(sums, factor)
         _store(_output(out, heads, query_start, queries, head, V), first, sums, V)
 
 
@@ -143,8 +209,8 @@ def sum_deltas(
 ):  # fmt: skip
     """deltas[head, row] = grad[row, head] . out[row, head] * divisor, which a softmax's gradient subtracts."""
     head, first = tl.program_id(0) % heads, tl.program_id(0) // heads * ROWS
-    grads = _load(_input(grad, GRAD_ROW, grad_head, 0, rows, head, PACK), first, ROWS, V, True)
-    outs = _load(_output(out, heads, 0, rows, head, V), first, ROWS, V, True)
+    grads = _load_block(_input(grad, GRAD_ROW, grad_head, 0, rows, head, PACK), first, ROWS, 0, V, True)
+    outs = _load_block(_output(out, heads, 0, rows, head, V), first, ROWS, 0, V, True)
     lines, dots = first + tl.arange(0, ROWS), tl.sum(grads.to(tl.float32) * outs.to(tl.float32), 1)
     tl.store(deltas + head.to(tl.int64) * rows + lines, dots * divisor, lines < rows)
 
@@ -170,15 +236,14 @@ def _sum_grads(
     keys = rule[0]
     position, origin = keys - own[0][2] + first, keys - others[0][2]
     counts, route = plan_walk(position, tl.minimum(position + TILE, keys) - 1, origin, rule, STEP, OF_KEYS, MARKED)
-    x_grad, y_grad = tl.full(x.shape, 0, tl.float32), tl.full(y.shape, 0, tl.float32)
+    x_grad, y_grad = _zeros(TILE, QK), _zeros(TILE, V)
     if SOFTMAX and not OF_KEYS:
         own_log_sums, own_deltas = _load_statistics(statistics, first, own[0][2], TILE, True)
     for EDGE in tl.static_range(2):
         for number in range(counts[EDGE]):
             start = step_start(number, route, STEP, EDGE, MARKED)
             other_x, other_y = _load(others[0], start, STEP, QK, EDGE), _load(others[1], start, STEP, V, EDGE)
-            scores = tl.dot(x, tl.trans(other_x), input_precision=PRECISION)
-            weight_grads = tl.dot(y, tl.trans(other_y), input_precision=PRECISION)
+            scores, weight_grads = _dots(x, other_x, PRECISION), _dots(y, other_y, PRECISION)
             if not SOFTMAX:
                 weights, gates = _silu(scores, scale, TANH)
                 score_grads = weight_grads * (gates + weights - weights * gates)
@@ -193,8 +258,8 @@ def _sum_grads(
                 met = meets(position + tl.arange(0, TILE), origin + start + tl.arange(0, STEP), rule, OF_KEYS, MARKED)
                 weights, score_grads = tl.where(met, weights, 0.0), tl.where(met, score_grads, 0.0)
             if OF_KEYS:
-                y_grad = tl.dot(weights.to(y.dtype), other_y, y_grad, input_precision=PRECISION)
-            x_grad = tl.dot(score_grads.to(x.dtype), other_x, x_grad, input_precision=PRECISION)
+                y_grad = _add_rows(y_grad, weights, other_y, PRECISION)
+            x_grad = _add_rows(x_grad, score_grads, other_x, PRECISION)
     return x_grad, y_grad
 
 
@@ -237,9 +302,10 @@ def differentiate(
                 own, others, statistics, first, rule, scale, walk > 0,
                 QK, V, SOFTMAX, MARKED, TANH, PRECISION, TILE, STEP,
             )  # fmt: skip
+            x_grad, y_grad = _times(x_grad, scale * factor), _times(y_grad, factor)
             if walk == 0:
-                _store(_output(q_grad, heads, query_start, queries, head, QK), first, x_grad * (scale * factor), QK)
+                _store(_output(q_grad, heads, query_start, queries, head, QK), first, x_grad, QK)
             if walk == 1:
-                _store(_output(k_grad, heads, key_start, keys, head, QK), first, x_grad * (scale * factor), QK)
+                _store(_output(k_grad, heads, key_start, keys, head, QK), first, x_grad, QK)
             if walk == WALKS - 1:
-                _store(_output(v_grad, heads, key_start, keys, head, V), first, y_grad * factor, V)
+                _store(_output(v_grad, heads, key_start, keys, head, V), first, y_grad, V)

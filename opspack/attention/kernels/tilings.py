@@ -15,7 +15,7 @@ class Tiling(NamedTuple):
 TILINGS = {
     # (kind, widest head): (forward, backward)
     ("long", 64): (Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3)),
-    ("long", 128): (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
+    ("long", 128): (Tiling(128, 32, 8, 3, registers=128), Tiling(128, 64, 8, 3)),
     ("long", 256): (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2)),
     ("medium", 64): (Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2)),
     ("medium", 128): (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2)),

@@ -68,16 +68,21 @@ INLINE i64 warp_first_true(i64 low, i64 high, Predicate holds) {
   return high;
 }
 
-// The sum of `value` over the block's earlier threads; `total` gets the sum over all. The whole block calls it.
+// The sum of `value` over the block's earlier threads; `total` gets the sum over all. The whole block calls it, or with
+// one warp's number of `Threads`, a warp by itself.
 template <int Threads, class T>
 INLINE T block_prefix_sum(T value, T& total) {
-  __shared__ T warp_totals[Threads / kWarp];
   T inclusive = value;
 #pragma unroll
   for (int step = 1; step < kWarp; step *= 2) {
     const T earlier = __shfl_up_sync(kAllLanes, inclusive, step);
     if (lane_id() >= step) inclusive += earlier;
   }
+  if (Threads == kWarp) {
+    total = from_lane(inclusive, kWarp - 1);
+    return inclusive - value;
+  }
+  __shared__ T warp_totals[Threads / kWarp];
   __syncthreads();  // An earlier call may still be reading.
   if (lane_id() == kWarp - 1) warp_totals[warp_id()] = inclusive;
   __syncthreads();
@@ -100,6 +105,35 @@ INLINE T* computed_once(T* address) {
   __builtin_assume(__isGlobal(address));
 #endif
   return address;
+}
+
+// `count` rows of `width` elements after `start`. Left to itself, the compiler takes more instructions for this.
+template <class T>
+INLINE const T* advanced(const T* start, u32 count, u32 width) {
+#ifdef __CUDACC__
+  const T* result;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(result) : "r"(count), "r"(width * u32(sizeof(T))), "l"(start));
+  __builtin_assume(__isGlobal(result));
+  return result;
+#else
+  return start + u64(count) * width;
+#endif
+}
+
+// Always true. Under a branch on this, all loads into `loaded` are in flight before the first use; otherwise the compiler
+// saves registers by waiting for them in turn. It cannot move them into the branch, since the side never taken uses them.
+template <class T>
+INLINE bool all_in_flight(const T& loaded) {
+#ifdef __CUDACC__
+  if (__builtin_expect(__activemask() == 0, 0)) {
+#pragma unroll
+    for (int i = 0; i < sizeof loaded / 4; ++i) {
+      asm volatile("nanosleep.u32 %0;" ::"r"(reinterpret_cast<const u32*>(&loaded)[i]));
+    }
+    return false;
+  }
+#endif
+  return true;
 }
 
 INLINE void prefetch_to_l2(const void* address) {

@@ -1,4 +1,4 @@
-// How the lanes of a warp share a packed row, and decode it.
+// Reads packed rows for tbe/stream.cuh: how the lanes of a warp share one, and decode it.
 //
 // A lane holds 16 columns of an integer row or 8 of a float row, in chunks of 8 (or one word, if that is more).
 // Neighbouring lanes hold neighbouring chunks. Integer rows are read in 4-byte words: padding them for wider loads
@@ -8,6 +8,7 @@
 
 #include "common/pack.cuh"
 #include "quantized/lookup.h"
+#include "tbe/stream.cuh"
 
 constexpr int kMostColumns = 16, kFloatColumns = 8;
 
@@ -18,7 +19,6 @@ struct Lane {
   static constexpr int kColumns = kInteger ? kMostColumns : kFloatColumns;
   static constexpr int kChunkColumns = greater(8, 32 / kBits), kChunks = kColumns / kChunkColumns;
   static constexpr int kChunkWords = kChunkColumns * kBits / 32, kLoadWords = Kind % 2 ? 4 : 1;
-  static constexpr int kDepth = kFormat == kFp32 ? 2 : 4;  // Rows that a lane group has in flight.
 
   int first, step, dim;
   u32 stride;
@@ -40,7 +40,7 @@ struct Lane {
   INLINE int column(int chunk) const { return first + chunk * step; }
 };
 
-// A lane's part of a row, as stored. kNoRow gives zeros.
+// A lane's part of a row, as stored. kNoRow gives zeros: for integers, the codes of row 0 with a scale and a bias of 0.
 template <int Kind>
 struct Fragment {
   using L = Lane<Kind>;
@@ -49,9 +49,9 @@ struct Fragment {
 
   INLINE void load(const L& lane, u32 row) {
     *this = {};
-    if (row == kNoRow) return;
-    const u8* start = lane.table + u64(row) * lane.stride;
-    if (L::kInteger) header = __ldg(reinterpret_cast<const u32*>(start));
+    if (!L::kInteger && row == kNoRow) return;
+    const u8* start = advanced(lane.table, greater(i32(row), 0), lane.stride);
+    if (L::kInteger && row != kNoRow) header = __ldg(reinterpret_cast<const u32*>(start));
 #pragma unroll
     for (int w = 0; w < L::kChunks * L::kChunkWords; w += L::kLoadWords) {
       const u32* chunk = reinterpret_cast<const u32*>(start + lane.chunks[w / L::kChunkWords]);
@@ -72,11 +72,19 @@ struct Sum {
   using L = Lane<Kind>;
   static constexpr float kLift = WEIGHTED ? 1.0f : 0x1p75f, kUnit = WEIGHTED ? 1.0f : 0x1p74f;
 
-  float terms[L::kColumns] = {};
+  static constexpr int kColumns = L::kColumns;
+
+  float terms[kColumns] = {};
   float bias = 0.0f;
 
-  // Where the code of column e is read in its word. The upper half of the word is moved down first.
-  static INLINE constexpr int place(int e) { return e * L::kBits % 16; }
+  static INLINE Sum of(const Fragment<Kind>& fragment) {
+    Sum sum;
+    sum.add(fragment, 1.0f);
+    return sum;
+  }
+
+  // Where the code of column e is read in its word. The top byte, which would reach the exponent, is moved down first.
+  static INLINE constexpr int place(int e) { return e * L::kBits % 32 % (WEIGHTED ? 16 : 24); }
 
   INLINE void add(const Fragment<Kind>& fragment, float weight) {
     float scale = weight;
@@ -112,16 +120,64 @@ struct Sum {
 
  private:
   static INLINE float element(u32 word, int e) {
-    const u32 half = e * L::kBits % 32 < 16 ? word : word >> 16;
     if constexpr (L::kFormat == kFp32) {
       return __uint_as_float(word);
     } else if constexpr (L::kFormat == kFp16) {
-      return to_float(Half{u16(half)});
+      return to_float(Half{u16(e % 2 ? word >> 16 : word)});
     } else if constexpr (L::kFormat == kBf16) {
       return __uint_as_float(e % 2 ? word & 0xffff0000u : word << 16);
     } else {
-      const u32 code = half & ((1u << L::kBits) - 1) << place(e);
+      const u32 code = word >> (e * L::kBits % 32 - place(e)) & ((1u << L::kBits) - 1) << place(e);
       return WEIGHTED ? __uint_as_float(code | 0x4b000000u) - 0x1p23f : __uint_as_float(code);
     }
+  }
+};
+
+template <int Kind>
+struct PackedReader {
+  using Piece = Fragment<Kind>;
+  using Sum = ::Sum<Kind>;
+  static constexpr int kDepth = Lane<Kind>::kFormat == kFp32 ? 2 : 4;  // Rows that a lane group has in flight.
+  static constexpr bool kInWords = true;
+
+  const LookupArgs& a;
+  const Feature feature;
+  const int group_bits;
+  const Lane<Kind> lane;
+
+  INLINE u32 place(i64 id, u32 position) const { return a.lookups.row(id, position, feature); }
+
+  INLINE void load(Piece* pieces, const u32* rows, u32) const {
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) pieces[k].load(lane, rows[k]);
+  }
+
+  INLINE void store(OUTPUT* row, const Sum& sum, float factor) const { sum.store(row, lane, factor); }
+};
+
+struct PackedFormat {
+  static constexpr int kMostColumns = ::kMostColumns;
+
+  static INLINE RowShape shape(const LookupArgs& a, int feature) {
+    return {a.storage[feature].group_bits, a.storage[feature].slices};
+  }
+
+  // Enough lanes for any kind of row in the module.
+  static INLINE int unpooled_group_bits(int dim) {
+    constexpr u32 kIntegerKinds = 1 << 2 * kInt8 | 1 << 2 * kInt4 | 1 << 2 * kInt2;
+    return lesser(32 - __clz(u32(dim - 1) / (KINDS & ~kIntegerKinds ? kFloatColumns : kMostColumns)), 5);
+  }
+
+  static INLINE bool are_alike(const LookupArgs& a, int one, int other) {
+    return !(KINDS & (KINDS - 1)) || a.storage[one].kind == a.storage[other].kind;
+  }
+
+  template <class Body>
+  static INLINE void with_reader(const LookupArgs& a, int number, int bits, int slice, Body body) {
+    const Feature feature = a.layout.features[number];
+    const Storage storage = a.storage[number];
+    with_number<KINDS>(storage.kind, [&](auto kind) {
+      body(PackedReader<decltype(kind)::kValue>{a, feature, bits, {a.weight, storage, feature.dim, bits, slice}});
+    });
   }
 };

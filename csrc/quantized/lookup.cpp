@@ -3,6 +3,7 @@
 #include "quantized/codes.h"
 #include "quantized/host.h"
 #include "quantized/lookup.h"
+#include "tbe/runs.h"
 
 namespace {
 
@@ -94,7 +95,7 @@ struct Task {
         if (end < bag.end) continue;
       }
       const int tail = lesser(kLanes, feature.dim - column - (N - 1) * kLanes);
-      const float factor = pooling_factor(bag.size());
+      const float factor = pooling_factor<MEAN>(bag.size());
 #pragma GCC unroll 16
       for (int i = 0; i < N; ++i) store(output + column + i * kLanes, sum.total(i) * factor, i < N - 1 ? kLanes : tail);
       return;
@@ -151,26 +152,11 @@ INLINE void forward_pooled(const LookupArgs& a, int threads) {
   });
 }
 
-// The work is cut by lookup, never by bag.
-INLINE void forward_unpooled(const LookupArgs& a, int threads) {
-  const i64 features = a.layout.feature_count, batch = a.lookups.batch, dim = a.layout.width;
-  bool good = true;
-  for (i64 bag = 0; bag < features * batch; ++bag) a.lookups.bag(bag, good);
-  if (!good) return;
-  const i64 each = greater<i64>(16, 131072 / dim);
-  parallel_for(threads, ceil_div(a.lookups.count, each), [&](i64 part) {
-    const i64 end = lesser((part + 1) * each, a.lookups.count);
-    for (i64 begin = part * each, stop; begin < end; begin = stop) {
-      const i64 next = first_true<i64>(0, features + 1, [&](i64 f) { return a.lookups.offsets[f * batch] > begin; });
-      stop = next <= features ? lesser<i64>(end, a.lookups.offsets[next * batch]) : end;
-      if (next == 0 || next > features) {  // These lookups are in no bag.
-        std::memset(a.output + begin * dim, 0, (stop - begin) * dim * sizeof(OUTPUT));
-        continue;
-      }
-      const Task task{a, a.layout.features[next - 1], a.storage[next - 1], {u32(begin), u32(stop)}};
-      task.run([&](auto format) {
-        for (u32 at = begin; at < stop; ++at) task.pool<decltype(format)::kValue>({at, at + 1}, a.output + at * dim);
-      });
+INLINE void write_rows(const LookupArgs& a, int feature, Range range) {
+  const Task task{a, a.layout.features[feature], a.storage[feature], range};
+  task.run([&](auto format) {
+    for (u32 at = range.begin; at < range.end; ++at) {
+      task.pool<decltype(format)::kValue>({at, at + 1}, a.output + at * a.layout.width);
     }
   });
 }
@@ -181,6 +167,6 @@ CPU_KERNEL(quantized_forward, LookupArgs) {
   if constexpr (POOLED) {
     forward_pooled(a, threads);
   } else {
-    forward_unpooled(a, threads);
+    forward_unpooled(a, threads, [&](int feature, Range range) { write_rows(a, feature, range); });
   }
 }

@@ -21,7 +21,5 @@ struct LookupArgs {
   const u8* weight;        // It has 64 bytes to spare after the last row.
   OUTPUT* output;
   i64 split;  // How finely the work is cut; each CUDA kernel says what it counts.
+  u32* first_blocks;  // See tbe/partition.cuh.
 };
-
-// What the sum of a bag is multiplied by.
-INLINE float pooling_factor(u32 length) { return MEAN && length > 0 ? 1.0f / float(length) : 1.0f; }

@@ -58,11 +58,9 @@ struct Tally {
 
 INLINE void touch(const CacheArgs& a, i64 position, u32 now, Tally& tally) {
   const auto& lookups = a.lookups;
-  const i64 features = a.layout.feature_count;
-  const i64 next =
-      first_true<i64>(0, features + 1, [&](i64 f) { return lookups.offsets[f * lookups.batch] > position; });
-  if (next == 0 || next > features) return;
-  const Feature& feature = a.layout.features[next - 1];
+  const int number = lookups.feature_at(a.layout, u32(position));
+  if (number < 0) return;
+  const Feature& feature = a.layout.features[number];
   const u32 own = lookups.row(lookups.ids[position], u32(position), feature);
   if (own == kNoRow) return;
   const i64 row = a.layout.tables[feature.table].first_row + own;

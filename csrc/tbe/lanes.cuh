@@ -47,6 +47,9 @@ struct Lane {
   }
 };
 
+// Is read in place of a vector that is not wanted. A predicated load would take more instructions, and more registers.
+__device__ uint4 zero_vector;
+
 // A lane's 8 elements of a row, as stored. What is not loaded is 0.
 template <class T, int V>
 struct Fragment {
@@ -72,17 +75,36 @@ struct Fragment {
     load_by(lane.step);
   }
 
+  // Of the row that starts `count` times `width` elements after `rows`, which no thread writes to. Rows that the GPU's
+  // caches hold are bound by these instructions.
+  INLINE void read(const T* rows, u32 count, u32 width, const Lane<V>& lane, bool wanted) {
+    if constexpr (V == 1) {
+      load<Access::kReadOnly>(advanced(rows, count, width), lane, wanted);
+    } else {
+      static_assert(sizeof(Pack<T, V>) <= sizeof zero_vector);
+#pragma unroll
+      for (int i = 0; i < lane.kVectors; ++i) {
+        const T* own = advanced(rows + lane.column(i), count, width);
+        own = wanted & lane.holds(i) ? own : reinterpret_cast<const T*>(&zero_vector);
+        packs[i] = Pack<T, V>::template load<Access::kReadOnly>(computed_once(own));
+      }
+    }
+  }
+
   INLINE float operator[](int element) const { return packs[element / V].get(element % V); }
 };
 
 // A lane's 8 elements of a row, in fp32.
 struct Values {
+  static constexpr int kColumns = kPerLane;
   float at[kPerLane] = {};
 
   template <class T, int V>
-  INLINE void set(const Fragment<T, V>& piece) {
+  static INLINE Values of(const Fragment<T, V>& piece) {
+    Values values;
 #pragma unroll
-    for (int e = 0; e < kPerLane; ++e) at[e] = piece[e];
+    for (int e = 0; e < kPerLane; ++e) values.at[e] = piece[e];
+    return values;
   }
 
   template <class T, int V>

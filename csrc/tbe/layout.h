@@ -44,6 +44,18 @@ struct Range {
   INLINE u32 size() const { return end - begin; }
 };
 
+// What the sum of a bag is multiplied by.
+template <bool Mean>
+INLINE float pooling_factor(u32 length) {
+  return Mean && length > 0 ? 1.0f / float(length) : 1.0f;
+}
+
+// Consecutive lookups of one feature, or of none (-1), as before the first offset and after the last.
+struct FeatureRun {
+  int feature;
+  Range range;
+};
+
 template <class Index, class Offset>
 struct Lookups {
   const Index* ids;
@@ -80,6 +92,18 @@ struct Lookups {
   }
 
   INLINE Range feature(i64 number) const { return span(number * batch, (number + 1) * batch); }
+
+  // The run that `range` starts with. It is empty only if `range` is, whatever the offsets hold.
+  INLINE FeatureRun first_run(const Layout& layout, Range range) const {
+    const int features = int(layout.feature_count);
+    const int next = first_true(0, features + 1, [&](int f) { return offsets[f * batch] > i64(range.begin); });
+    if (next > features) return {-1, range};
+    return {next - 1, {range.begin, u32(lesser<i64>(range.end, offsets[next * batch]))}};
+  }
+
+  INLINE int feature_at(const Layout& layout, u32 position) const {
+    return first_run(layout, {position, position + 1}).feature;
+  }
 
   // The row that `id`, read at `position`, stands for, or kNoRow. Bad ids are reported; -1 is padding.
   INLINE u32 row(i64 id, u32 position, const Feature& feature) const {

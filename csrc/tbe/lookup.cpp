@@ -2,6 +2,7 @@
 #include "tbe/dynamic/initial_lanes.h"
 #include "tbe/lookup.h"
 #include "tbe/rows.h"
+#include "tbe/runs.h"
 
 namespace {
 
@@ -78,7 +79,7 @@ INLINE void pool(const Task& task, i64 sample, int column, Zeros sums) {
     const WEIGHT* part = task.part(row, position, column, sums.kVectors * kLanes, room);
     if (part) sums.add(part, WEIGHTED ? task.a.lookups.weights[position] : 1.0f);
   }
-  sums.store_times(task.output(sample) + column, pooling_factor(bag.size()));
+  sums.store_times(task.output(sample) + column, pooling_factor<MEAN>(bag.size()));
 }
 
 }  // namespace
@@ -111,36 +112,24 @@ CPU_KERNEL(tbe_weights_grad, LookupArgs) {
           if (part == nullptr) break;
           dot += load(part, lanes) * load(task.output(sample) + column, lanes);
         }
-        a.weights_grad[position] = sum(dot) * pooling_factor(bag.size());
+        a.weights_grad[position] = sum(dot) * pooling_factor<MEAN>(bag.size());
       }
     }
   });
 }
 
-// The work is cut by lookup, never by bag.
 CPU_KERNEL(tbe_forward_unpooled, LookupArgs) {
-  const i64 features = a.layout.feature_count, batch = a.lookups.batch, dim = a.layout.width;
-  bool good = true;
-  for (i64 bag = 0; bag < features * batch; ++bag) a.lookups.bag(bag, good);
-  if (!good) return;
-  const i64 each = greater<i64>(16, 65536 / dim);
-  parallel_for(threads, ceil_div(a.lookups.count, each), [&](i64 part) {
-    const i64 end = lesser((part + 1) * each, a.lookups.count);
-    for (i64 position = part * each; position < end;) {
-      const i64 next = first_true<i64>(0, features + 1, [&](i64 f) { return a.lookups.offsets[f * batch] > position; });
-      const bool in_bags = next > 0 && next <= features;
-      const i64 f = in_bags ? next - 1 : 0,
-                stop = next <= features ? lesser<i64>(end, a.lookups.offsets[next * batch]) : end;
-      const Task task{a, a.layout.features[f], f * batch, 0, batch};
-      for (; position < stop; ++position) {
-        task.prefetch_whole(position + task.ahead);
-        const WEIGHT* row = in_bags ? task.row(position) : nullptr;
-        for (int column = 0; column < dim; column += kLanes) {
-          const int lanes = lesser<int>(kLanes, dim - column);
-          WEIGHT room[kLanes];
-          const WEIGHT* part = !FRESH || in_bags ? task.part(row, position, column, kLanes, room) : nullptr;
-          store(a.output + position * dim + column, part ? load(part, lanes) : Floats{}, lanes);
-        }
+  forward_unpooled(a, threads, [&](int feature, Range range) {
+    const i64 batch = a.lookups.batch, dim = a.layout.width;
+    const Task task{a, a.layout.features[feature], feature * batch, 0, batch};
+    for (i64 position = range.begin; position < range.end; ++position) {
+      task.prefetch_whole(position + task.ahead);
+      const WEIGHT* row = task.row(position);
+      for (int column = 0; column < dim; column += kLanes) {
+        const int lanes = lesser<int>(kLanes, dim - column);
+        WEIGHT room[kLanes];
+        const WEIGHT* part = task.part(row, position, column, kLanes, room);
+        store(a.output + position * dim + column, part ? load(part, lanes) : Floats{}, lanes);
       }
     }
   });

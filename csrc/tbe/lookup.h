@@ -13,6 +13,7 @@ struct LookupArgs {
   OUTPUT* output;       // Written by the forward kernels. The gradient kernel reads the output's gradient here.
   float* weights_grad;  // For the gradient kernel; zeroed beforehand.
   i64 split;            // How finely the work is cut; each CUDA kernel says what it counts.
+  u32* first_blocks;    // See tbe/partition.cuh.
 #if CACHED
   CachedRows<const WEIGHT> cache;
 #endif
@@ -40,6 +41,3 @@ struct LookupArgs {
     return weight + feature.start + u64(place) * u32(feature.dim);
   }
 };
-
-// What the sum of a bag is multiplied by.
-INLINE float pooling_factor(u32 length) { return MEAN && length > 0 ? 1.0f / float(length) : 1.0f; }

@@ -1,6 +1,5 @@
 // Merges two sorted gradients on the CPU, in one pass: see merge.h for the arguments. A task has some of the first's
 // entries, and those of the second that come among them.
-#include <type_traits>
 #include <vector>
 
 #include "common/cpu.h"
@@ -8,20 +7,18 @@
 
 namespace {
 
-using Item = std::conditional_t<RAW, RawEntry, Entry>;
-
 struct Task {
   Range first, second;
 };
 
 // `a` is a copy, which the stores cannot alias.
 void merge(const MergeArgs a, const Task task) {
-  const Item *first = reinterpret_cast<Item*>(a.first.entries), *second = reinterpret_cast<Item*>(a.second.entries);
+  const Item *first = items_of(a.first), *second = items_of(a.second);
   u32 i = task.first.begin, j = task.second.begin;
   const auto take = [&](bool later) LAMBDA_INLINE {
     Item item = *(later ? second + j : first + i);
     item.source += later ? u32(a.source_shift) : 0;
-    reinterpret_cast<Item*>(a.merged.entries)[i + j] = item;
+    items_of(a.merged)[i + j] = item;
     if (a.merged.scales) {
       const float* scales = later ? a.second.scales : a.first.scales;
       a.merged.scales[i + j] = scales ? scales[later ? j : i] : 1.0f;

@@ -1,8 +1,8 @@
 // Sorts the lookups of each table by row: a stable radix sort over only the bits that the table needs.
 //
-// A large batch is cut into tiles that each lie in one table. `tbe_sort_keys` writes the entries and counts their first
-// digit; then `tbe_sort_move` and `tbe_sort_count` take turns. No block waits for another: a block finds its places by
-// adding up the counts of the other tiles, which are also summed by bundle to keep that short.
+// A large batch is cut into tiles that each lie in one table. After `tbe_sort_plan`, `tbe_sort_keys` writes the entries
+// and counts their first digit; then `tbe_sort_move` and `tbe_sort_count` take turns. No block waits for another: a block
+// finds its places by adding up the counts of the other tiles, which are also summed by bundle to keep that short.
 // A small batch takes one launch of `tbe_sort_small`, with a block per table.
 // Macros: INDEX and OFFSET (types); POOLED, MEAN, WEIGHTED and PADDED (0 or 1); UNIT (see sorted.h);
 // SOURCED (0 or 1), whether the sources are given. SMALL picks the kernels to compile.
@@ -19,6 +19,7 @@ struct SortArgs {
   Lookups<INDEX, OFFSET> lookups;
   Sorted sorted;
   Buffer spare;
+  Extent* table_extents;  // Of each table.
   Extent* extents;        // Of each block's table.
   TileBins* tile_counts;  // [block][thread]
   Bins* bundle_counts;    // [bundle][thread] for this pass; zeroed beforehand.
@@ -35,11 +36,9 @@ INLINE Buffer input_of(const SortArgs& a, const Extent& extent, int pass) {
   return (spare ? a.spare : Buffer{a.sorted.entries, a.sorted.scales}).from(extent.start);
 }
 
-// The extent of the one table that `wanted` accepts, if any. The whole block calls it.
-template <class Wanted>
-INLINE Extent find_extent(const SortArgs& a, Wanted wanted) {
-  __shared__ Extent found;
-  if (threadIdx.x == 0) found = {0, 1, 0, 0};
+// Calls `visit(extent)` for each table, in one of the block's threads. The whole block calls it.
+template <class Visit>
+INLINE void for_each_extent(const SortArgs& a, Visit visit) {
   u64 taken = 0;
   for (u32 base = 0; base < a.layout.table_count; base += kThreads) {
     const u32 number = base + threadIdx.x;
@@ -51,37 +50,76 @@ INLINE Extent find_extent(const SortArgs& a, Wanted wanted) {
     const u64 start = taken + block_prefix_sum<kThreads>(size, added), limit = a.lookups.count;
     const Extent extent{number, table.rows, u32(lesser(start, limit)),
                         u32(lesser(start + size, limit) - lesser(start, limit))};
-    if (table.rows > 0 && wanted(extent)) found = extent;
+    if (number < a.layout.table_count) visit(extent);
     taken += added;
   }
-  __syncthreads();
-  return found;
 }
 
-// Writes the entries of the lookups `part` of one feature, and passes each row to `tally`. A warp calls it.
+// Finds the bag of each of a warp's lookups `part`, which lie in one feature.
+struct SampleFinder {
+  const OFFSET* offsets;
+  u32 batch;
+  Range part;
+  u32 begin;   // Of the feature.
+  u32 length;  // Of each bag, while they seem equal, which is common and spares the search. Else 0.
+  u32 low = 0, high = 0;
+
+  INLINE SampleFinder(const SortArgs& a, int feature, Range lookups, Range part)
+      : offsets(a.lookups.offsets + feature * a.lookups.batch), batch(u32(a.lookups.batch)), part(part) {
+    begin = lookups.begin, length = lookups.size() % batch ? 0 : lookups.size() / batch;
+    if (POOLED && length == 0) narrow();
+  }
+
+  // The low word of a good offset is all of it.
+  INLINE u32 start(u32 sample) const { return __ldg(reinterpret_cast<const u32*>(advanced(offsets, sample, 1))); }
+
+  INLINE void narrow() {
+    low = warp_first_true(0, batch - 1, [&](u32 s) { return start(s + 1) > part.begin; });
+    high = warp_first_true(low, batch - 1, [&](u32 s) { return start(s + 1) >= part.end; });
+  }
+
+  // The whole warp calls it.
+  template <int N>
+  INLINE void find(const u32* positions, u32* samples) {
+    if (length > 0) {
+      bool right = true;
+#pragma unroll
+      for (int k = 0; k < N; ++k) {
+        samples[k] = (positions[k] - begin) / length;
+        right &= (start(samples[k]) <= positions[k]) & (positions[k] < start(samples[k] + 1));
+      }
+      if (__all_sync(kAllLanes, right)) return;
+      length = 0;
+      narrow();
+    }
+#pragma unroll
+    for (int k = 0; k < N; ++k) samples[k] = low;
+    for (u32 left = high - low + 1; left > 1; left -= left / 2) {
+#pragma unroll
+      for (int k = 0; k < N; ++k) {
+        if (start(samples[k] + left / 2) <= positions[k]) samples[k] += left / 2;
+      }
+    }
+  }
+};
+
+// Writes the entries of `part` of a feature's `lookups`, and passes each row to `tally`. A warp calls it.
 template <class Tally>
-INLINE void write_entries(const SortArgs& a, int feature, u32 rows, Range part, Buffer target, Tally tally) {
+INLINE void write_entries(const SortArgs& a, int feature, u32 rows, Range lookups, Range part, Buffer target,
+                          Tally tally) {
   constexpr int kAtOnce = 4;
-  const OFFSET* offsets = a.lookups.offsets + feature * a.lookups.batch;
-  const auto sample_of = [&](i64 position, i64 low) {
-    return u32(warp_first_true(low, a.lookups.batch - 1, [&](i64 s) { return offsets[s + 1] > position; }));
-  };
-  const u32 low = POOLED ? sample_of(part.begin, 0) : 0, high = POOLED ? sample_of(part.end - 1, low) : 0;
-  for (u32 first = part.begin + lane_id(); first < part.end; first += kAtOnce * kWarp) {
+  SampleFinder finder(a, feature, lookups, part);
+  const OFFSET* offsets = finder.offsets;
+  for (u32 base = part.begin; base < part.end; base += kAtOnce * kWarp) {
+    const u32 first = base + lane_id();
     i64 ids[kAtOnce];
-    u32 positions[kAtOnce], samples[kAtOnce];
+    u32 positions[kAtOnce], samples[kAtOnce] = {};
 #pragma unroll
     for (int k = 0; k < kAtOnce; ++k) {
       positions[k] = lesser(first + k * kWarp, part.end - 1);
       ids[k] = __ldcs(a.lookups.ids + positions[k]);
-      samples[k] = low;
     }
-    for (u32 left = high - low + 1; left > 1; left -= left / 2) {
-#pragma unroll
-      for (int k = 0; k < kAtOnce; ++k) {
-        if (__ldg(offsets + samples[k] + left / 2) <= OFFSET(positions[k])) samples[k] += left / 2;
-      }
-    }
+    if (POOLED) finder.find<kAtOnce>(positions, samples);
 #pragma unroll
     for (int k = 0; k < kAtOnce; ++k) {
       if (first + k * kWarp >= part.end) break;
@@ -114,7 +152,7 @@ INLINE void write_table(const SortArgs& a, const Extent& extent, Range wanted, T
     const u32 from = greater(begin, before), to = lesser(end, before + lookups.size());
     if (from < to) {
       const Range part{lookups.begin + (from - before), lookups.begin + (to - before)};
-      write_entries(a, feature, extent.rows, part, input_of(a, extent, 0).from(from), tally);
+      write_entries(a, feature, extent.rows, lookups, part, input_of(a, extent, 0).from(from), tally);
     }
     before += lookups.size();
   }
@@ -123,7 +161,12 @@ INLINE void write_table(const SortArgs& a, const Extent& extent, Range wanted, T
 #if SMALL
 
 CUDA_KERNEL(tbe_sort_small, SortArgs, kThreads, 2) {
-  const Extent extent = find_extent(a, [](const Extent& e) { return e.table == blockIdx.x; });
+  __shared__ Extent found;
+  for_each_extent(a, [&](const Extent& e) {
+    if (e.table == blockIdx.x) found = e;
+  });
+  __syncthreads();
+  const Extent extent = found;
   const Digits digits(extent.rows);
   write_table(a, extent, {0, extent.size}, [](u32) {});
   u32 count = extent.size;
@@ -153,7 +196,6 @@ CUDA_KERNEL(tbe_sort_small, SortArgs, kThreads, 2) {
 // Table t has the blocks from start / kTile + t on, which leaves room for all of its tiles without a prefix sum.
 // Bundles are numbered from blocks in the same way.
 INLINE u32 first_block(const Extent& extent) { return extent.start / kTile + extent.table; }
-INLINE u32 tile_count(u32 size) { return greater(ceil_div(size, kTile), 1u); }
 
 // This block's tile.
 struct Tile {
@@ -185,17 +227,22 @@ struct Tile {
   }
 };
 
-// A block for each bundle of each pass.
-CUDA_KERNEL(tbe_sort_clear, SortArgs, kThreads, 6) {
-  a.bundle_counts[u64(blockIdx.x) * kThreads + threadIdx.x] = Bins{};
+// The first block places the tables. Each other one clears a bundle of a pass.
+CUDA_KERNEL(tbe_sort_plan, SortArgs, kThreads, 6) {
+  if (blockIdx.x > 0) {
+    a.bundle_counts[u64(blockIdx.x - 1) * kThreads + threadIdx.x] = Bins{};
+    return;
+  }
+  for_each_extent(a, [&](const Extent& extent) {
+    a.table_extents[extent.table] = extent;
+    a.sorted.segments[extent.table] = {extent.start, 0};
+  });
 }
 
-CUDA_KERNEL(tbe_sort_keys, SortArgs, kThreads, 6) {
-  const Tile tile(a, find_extent(a, [](const Extent& e) { return blockIdx.x - first_block(e) < tile_count(e.size); }));
-  if (threadIdx.x == 0) {
-    a.extents[blockIdx.x] = tile.extent;
-    if (tile.number == 0) a.sorted.segments[tile.extent.table] = {tile.extent.start, 0};
-  }
+CUDA_KERNEL(tbe_sort_keys, SortArgs, kThreads, 5) {
+  const auto starts_later = [&](i64 table) { return first_block(a.table_extents[table]) > blockIdx.x; };
+  const Tile tile(a, a.table_extents[warp_first_true(1, a.layout.table_count, starts_later) - 1]);
+  if (threadIdx.x == 0) a.extents[blockIdx.x] = tile.extent;
   if (tile.count == 0) return;
   tile.publish(a, count_digits([&](auto add) {
     write_table(a, tile.extent, {tile.start, tile.start + tile.count}, [&](u32 row) { add(tile.digits.of(row, 0)); });

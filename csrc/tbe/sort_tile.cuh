@@ -85,9 +85,16 @@ INLINE u32 lanes_with_digit(u32 digit, bool present) {
   u32 peers = __ballot_sync(kAllLanes, present);
 #pragma unroll
   for (int bit = 0; bit < kDigitBits; ++bit) {
-    const bool set = digit & 1 << bit;
-    const u32 votes = __ballot_sync(kAllLanes, set);
-    peers &= set ? votes : ~votes;
+#ifdef __CUDACC__  // Left to itself, the compiler takes twice the instructions.
+    u32 agreeing;
+    asm volatile(
+        "{ .reg .pred set; setp.ne.u32 set, %1, 0; vote.sync.ballot.b32 %0, set, 0xffffffff; @!set not.b32 %0, %0; }"
+        : "=r"(agreeing)
+        : "r"(digit & 1 << bit));
+#else
+    const u32 agreeing = __ballot_sync(kAllLanes, digit & 1 << bit) ^ (digit & 1 << bit ? 0 : kAllLanes);
+#endif
+    peers &= agreeing;
   }
   return peers;
 }

@@ -54,7 +54,7 @@ CUDA_KERNEL(tbe_update_plan, UpdateArgs, kPlanThreads, 1) {
   u64 chunks_before = 0, floats_before = 0;
   for (int base = 0; base <= tables; base += kPlanThreads) {
     const int t = base + threadIdx.x, dim = t < tables ? a.u.layout.tables[t].dim : 1;
-    const u64 full = lanes(dim) > 8 ? kChunk / 2 : kChunk;  // Few wide rows fit in a warp at a time.
+    const u64 full = lanes(dim) * sizeof(GRAD) > 32 ? kChunk / 2 : kChunk;  // Wide rows would crowd the cache.
     const u64 size_for_work = lesser(ceil_div<u64>(all_work, a.wanted_chunks * lanes(dim)), full);
     const u32 size = u32(greater<u64>(greater(size_for_work, size_for_room), greater(16 / slice_count(dim), 2)));
     const u64 chunks = t < tables ? ceil_div(a.u.sorted.segments[t].count, size) : 0;

@@ -70,6 +70,13 @@ struct StochasticRounder {
   INLINE F operator()(F x) {
     constexpr int kDropped = kSame<WEIGHT, Half> ? 13 : 16;
     noise = noise * 0x2c9277b5u + 0xac564b05u;
+#ifdef __CUDACC__
+    // This maps Half's subnormals onto float's, in fewer instructions than the lift below. A CPU is slow on subnormals.
+    if constexpr (kSame<WEIGHT, Half>) {
+      const U rounded = (bit_cast<U>(x * 0x1p-112f) + (noise >> (32 - kDropped))) & ~0u << kDropped;
+      return x == x ? bit_cast<F>(rounded) * 0x1p112f : x;
+    }
+#endif
     // Half's subnormals are spaced like the numbers from 2^-14 to 2^-13, so they are rounded there.
     F lift = {};
     if constexpr (kSame<WEIGHT, Half>) {

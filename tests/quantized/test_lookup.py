@@ -51,9 +51,11 @@ def test_long_bags_and_long_batches(backend, lengths):
     plain.check_lookup(plain.build(SHAPES, backend), *tbe.draw(ROWS, len(lengths[0]), 0, backend, lengths))
 
 
-def test_many_features(backend):
-    module = plain.build(SHAPES * 50, backend)
-    plain.check_lookup(module, *tbe.draw(ROWS * 50, 3, 4, backend))
+@pytest.mark.parametrize("copies", [50, 200])
+def test_many_features(backend, copies):
+    """With more of them, a launch of its own cuts the work."""
+    module = plain.build(SHAPES * copies, backend)
+    plain.check_lookup(module, *tbe.draw(ROWS * copies, 3, 4, backend))
 
 
 @pytest.mark.parametrize("pooling", ["sum", "none"])

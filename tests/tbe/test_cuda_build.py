@@ -52,5 +52,13 @@ def test_kernels_compile(monkeypatch, architecture, dtype, dims, optimizer):
     assert ("tbe_cache_replace" in built) == bool(cached)
     assert built >= {
         *("tbe_forward_v1", "tbe_forward_v2", "tbe_forward_unpooled", "tbe_weights_grad", "tbe_merge", "tbe_pack"),
-        *("tbe_sort_small", "tbe_sort_keys", "tbe_sort_count", "tbe_sort_move", "tbe_update_plan", "tbe_update"),
+        *(
+            "tbe_sort_small",
+            "tbe_sort_plan",
+            "tbe_sort_keys",
+            "tbe_sort_count",
+            "tbe_sort_move",
+            "tbe_update_plan",
+            "tbe_update",
+        ),
     }

@@ -179,6 +179,21 @@ def test_one_table_of_many_tiles(backend):
     plain.check_lookup(module, indices, offsets)
 
 
+@pytest.mark.parametrize("batch", [40, 1500])
+def test_bags_of_equal_length_and_bags_that_only_add_up_so(backend, batch):
+    """The sort guesses that a feature's bags are equal if its batch divides its lookups."""
+    lengths = torch.tensor([[1], [3], [3], [3]]).repeat(1, batch)
+    lengths[2, :2], lengths[3, -2:] = torch.tensor([0, 6]), torch.tensor([4, 2])
+    module = plain.build([(50, 8)] * 4, backend, pooling="mean")
+    plain.check_lookup(module, *plain.draw([50] * 4, batch, 0, backend, lengths), pooling="mean")
+
+
+def test_so_many_tables_that_a_launch_of_its_own_cuts_the_work(backend):
+    shapes = [(3 + table % 5, (8, 24, 8, 264)[table % 4]) for table in range(1030)]
+    module = plain.build(shapes, backend, kernel="v2")
+    plain.check_lookup(module, *plain.draw([rows for rows, _ in shapes], 2, 3, backend))
+
+
 def test_many_tables(backend):
     shapes = [(3 + table % 5, 4) for table in range(300)]
     plain.check_lookup(plain.build(shapes, backend, kernel="v2"), *plain.draw([r for r, _ in shapes], 2, 3, backend))

@@ -1,7 +1,7 @@
 // CPU entry point of find.h. Lookups go in groups: first their buckets are fetched, then their records.
 #include "tbe/dynamic/find.h"
+#include "tbe/runs.h"
 
-#include "common/cpu.h"
 
 namespace {
 
@@ -25,16 +25,8 @@ void find_all(const FindArgs& a, const Feature& feature, i64 begin, i64 end) {
 }  // namespace
 
 CPU_KERNEL(dynamic_find, FindArgs) {
-  parallel_for(threads, ceil_div(a.lookups.count, kTask), [&](i64 task) {
-    const i64 end = lesser((task + 1) * kTask, a.lookups.count), features = a.layout.feature_count;
-    for (i64 position = task * kTask, stop; position < end; position = stop) {
-      const i64 next = a.next_feature(position);
-      stop = next <= features ? lesser<i64>(end, a.lookups.offsets[next * a.lookups.batch]) : end;
-      if (next > 0 && next <= features) {
-        find_all(a, a.layout.features[next - 1], position, stop);
-      } else {
-        for (i64 i = position; i < stop; ++i) a.write(i, -1, -1);
-      }
-    }
+  for_each_run(a, threads, kTask, [&](int feature, Range range) {
+    if (feature >= 0) return find_all(a, a.layout.features[feature], range.begin, range.end);
+    for (u32 position = range.begin; position < range.end; ++position) a.write(position, -1, -1);
   });
 }

@@ -7,8 +7,9 @@ constexpr int kThreads = 256;
 CUDA_KERNEL(dynamic_find, FindArgs, kThreads, 6) {
   const i64 position = i64(blockIdx.x) * kThreads + threadIdx.x;
   if (position >= a.lookups.count) return;
-  const i64 id = __ldcs(a.lookups.ids + position), next = a.next_feature(position);
-  if (next == 0 || next > a.layout.feature_count) return a.write(position, -1, -1);
-  const Feature& feature = a.layout.features[next - 1];
+  const i64 id = __ldcs(a.lookups.ids + position);
+  const int number = a.lookups.feature_at(a.layout, u32(position));
+  if (number < 0) return a.write(position, -1, -1);
+  const Feature& feature = a.layout.features[number];
   a.find(position, id, feature, a.maps.of(feature.table));
 }

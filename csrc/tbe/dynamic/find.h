@@ -12,12 +12,6 @@ struct FindArgs {
   Maps maps;
   i32* result;
 
-  // One more than the feature that has `position`. It is 0 before the first, and beyond the count after the last.
-  INLINE i64 next_feature(i64 position) const {
-    const auto starts_later = [&](i64 f) { return lookups.offsets[f * lookups.batch] > position; };
-    return first_true<i64>(0, layout.feature_count + 1, starts_later);
-  }
-
   INLINE void write(i64 position, i32 row, i64 id) const {
     result[position] = row;
     if (!LOCATED) return;

@@ -8,20 +8,18 @@ from torch import Tensor
 
 from opspack.quantized.kernels import codec
 from opspack.quantized.layout import Format, PackedLayout
-from opspack.runtime import cpu, cuda, descriptors
+from opspack.runtime import cpu, descriptors
 from opspack.runtime.dispatch import Backends
 from opspack.runtime.fields import Fields
-from opspack.runtime.integers import ceil_div, maximum, minimum, scaled
 from opspack.runtime.sources import constants
-from opspack.tbe.kernels import arguments, reference
-from opspack.tbe.kernels.cuda import shared_blocks
+from opspack.tbe.kernels import arguments, grids, reference
 from opspack.tbe.kernels.records import Lookups
 
-_POOLED, _UNPOOLED = constants("quantized/forward.cu"), constants("quantized/forward_unpooled.cu")
+_C = constants("quantized/forward.cu")
 _STORAGE = descriptors.Record(
     "quantized/lookup.h", "Storage", start="q", stride="I", kind="B", group_bits="B", slices="H"
 )
-_STEPS = 32
+_STEPS = 48
 
 
 class _Shape:
@@ -32,7 +30,7 @@ class _Shape:
         self.kinds = self.formats = self.slices = self.group_bits = lanes = 0
         for table, dim in zip(layout.plain.feature_tables, layout.plain.feature_dims, strict=True):
             format, start, stride = layout.formats[table], layout.starts[table], layout.strides[table]
-            columns = _POOLED.kFloatColumns if format.dtype else _POOLED.kMostColumns
+            columns = _C.kFloatColumns if format.dtype else _C.kMostColumns
             kind = 2 * format.number + (format.dtype is not None and stride % 16 == 0)
             group_bits, slices = min(((dim - 1) // columns).bit_length(), 5), -(-dim // (32 * columns))
             records.append(_STORAGE.pack(start=start, stride=stride, kind=kind, group_bits=group_bits, slices=slices))
@@ -49,14 +47,14 @@ class _Shape:
 _shape = functools.cache(_Shape)
 
 
-def _fields(layout: PackedLayout, lookups: Lookups, weight: Tensor, output: Tensor, split: int) -> Fields:
+def _fields(layout: PackedLayout, lookups: Lookups, weight: Tensor, output: Tensor) -> Fields:
     fields = arguments.lookup_fields(layout.plain, lookups, reporting=True)
     storage = descriptors.address(weight.device, _shape(layout).storage)
-    return {**fields, "storage": storage, "weight": weight, "output": output, "split": split}
+    return {**fields, "storage": storage, "weight": weight, "output": output, **arguments.NO_GRID}
 
 
 def _on_cpu(layout: PackedLayout, lookups: Lookups, weight: Tensor, output: Tensor) -> None:
-    plain, fields = layout.plain, _fields(layout, lookups, weight, output, 0)
+    plain, fields = layout.plain, _fields(layout, lookups, weight, output)
     macros = {"OUTPUT": output.dtype, "FORMATS": _shape(layout).formats, **arguments.lookup_macros(plain, lookups)}
     cpu.kernel("quantized/lookup.cpp", "quantized_forward", fields, POOLED=plain.pooled, **macros)()
 
@@ -67,16 +65,16 @@ def _on_cuda(layout: PackedLayout, lookups: Lookups, weight: Tensor, output: Ten
         raise ValueError(f"weight starts {weight.data_ptr() % 16} bytes past a multiple of 16; pass weight.clone()")
     count, bags = lookups.indices.shape[0], lookups.offsets.shape[0] - 1
     if plain.pooled:
-        split = shared_blocks(device, scaled(count + bags, shape.lanes_per_lookup), shape.slices, _STEPS)
-        name, threads, blocks = "forward", _POOLED.kThreads, split + shape.slices if bags else 0
+        pooling = grids.Pooling(
+            len(plain.feature_tables), shape.slices, shape.lanes_per_lookup, _C.kPooledBlocks, _STEPS
+        )
+        name, grid = "forward", grids.pooled(device, pooling, count, arguments.batch_size(plain, lookups.offsets))
     else:
-        name, threads, split = "forward_unpooled", _UNPOOLED.kThreads, shape.group_bits
-        lanes = ceil_div(count, _UNPOOLED.kRun) << split
-        blocks = maximum(ceil_div(lanes, threads), minimum(ceil_div(bags, threads), cuda.multiprocessors(device)))
+        name, grid = "forward_unpooled", grids.unpooled(device, count, bags, plain.width, 1 << shape.group_bits)
     macros = {"OUTPUT": output.dtype, "KINDS": shape.kinds, **arguments.lookup_macros(plain, lookups)}
     macros["OUTPUT_VECTOR"] = shape.output_vector
-    fields = _fields(layout, lookups, weight, output, split)
-    cuda.kernel(device, f"quantized/{name}.cu", f"quantized_{name}", fields, **macros)(blocks, threads)
+    fields = _fields(layout, lookups, weight, output)
+    grids.launch(weight, f"quantized/{name}.cu", f"quantized_{name}", grid, fields, **macros)
 
 
 def _decode(packed: Tensor, format: Format, dim: int) -> Tensor:

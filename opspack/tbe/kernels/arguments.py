@@ -19,8 +19,11 @@ from opspack.tbe.kernels.records import Cache, Gradient, Lookups, Sorted, Target
 from opspack.tbe.layout import Layout
 
 _C = constants("tbe/lookup.cuh")
-BAG_WARPS = _C.kBagThreads // _C.kWarp
+BAG_WARPS = _C.kThreads // _C.kWarp
 """In a block of the CUDA kernels that give each bag its own lanes."""
+
+NO_GRID = {"split": 0, "first_blocks": None}
+"""The fields that `grids.launch` fills in, and that the CPU leaves unused."""
 
 _TABLE = descriptors.Record(
     "tbe/layout.h", "Table", start="q", first_row="q", rows="I", dim="i", first_feature="i", end_feature="i"
@@ -132,7 +135,7 @@ def reader_fields(
 ) -> Fields:
     """`LookupArgs` of `lookup.h`."""
     fields = lookup_fields(layout, lookups, reporting=grad is None)
-    own = {"weight": weight, "output": output, "weights_grad": grad, "split": 0, **cache_fields(cache)}
+    own = {"weight": weight, "output": output, "weights_grad": grad, **NO_GRID, **cache_fields(cache)}
     return {**fields, **own, **({} if lookups.located is None else {"shapes": shapes_address(layout, weight.device)})}
 
 

@@ -7,22 +7,20 @@ import torch
 from torch import Tensor
 
 from opspack.runtime import cuda
-from opspack.runtime.integers import ceil_div, maximum, minimum, scaled
+from opspack.runtime.integers import ceil_div, maximum, minimum
 from opspack.runtime.sources import constants
-from opspack.tbe.kernels import arguments
+from opspack.tbe.kernels import arguments, grids
 from opspack.tbe.kernels.records import Cache, Gradient, Lookups, Sorted, Target
 from opspack.tbe.layout import Layout
 
-_LOOKUP, _PARTITION = constants("tbe/lookup.cuh"), constants("tbe/partition.cuh")
+_LOOKUP = constants("tbe/forward_v2.cu")
 _SORT, _UPDATE, _MERGE = constants("tbe/sort.cu"), constants("tbe/update.cu"), constants("tbe/merge.cu")
 _WARP, _SLICE = _LOOKUP.kWarp, _LOOKUP.kSlice
 
 _UPDATE_WANTED_CHUNKS = 8192  # Not scaled by the GPU's size, so that the order of sums is the same on every model.
-_V2_STEPS = 64
+_SMALL_SORT_TABLES = 1024  # Each of its blocks reads the offsets of every table.
+_V2_STEPS = {2: 64, 4: 36}  # By the size of an element.
 _V1_MOST_THREADS = 200_000
-
-Grid = tuple[int, int, int]
-"""Blocks, threads, and how the kernel splits the work."""
 
 
 def _vector(*sizes: int) -> int:
@@ -45,7 +43,7 @@ class _Shape:
         most_rows = max((layout.tables[table].rows for table in sorted_tables), default=1)
         self.sort_passes = ceil_div((most_rows - 1 | 1).bit_length(), _SORT.kDigitBits)
         # One block may get all lookups of a small sort, so both their sum and their mean count.
-        self.small_sort = min(len(sorted_tables), 8) * _SORT.kTile
+        self.small_sort = min(len(sorted_tables), 8) * _SORT.kTile if len(layout.tables) <= _SMALL_SORT_TABLES else -1
         self.row_vectors = frozenset(map(_vector, dims))
         self.output_vector = _vector(layout.width, *layout.columns)
         grad_vectors = [_vector(table.dim, layout.width) for table in layout.tables]
@@ -86,7 +84,7 @@ def choose_version(layout: Layout, batch: int, lookups: int) -> str:
 
 def _read_rows(
     name: str,
-    grid: Grid,
+    grid: grids.Grid,
     layout: Layout,
     lookups: Lookups,
     weight: Tensor,
@@ -94,11 +92,12 @@ def _read_rows(
     cache: Cache | None,
     grad: Tensor | None = None,
 ) -> None:
-    shape, (blocks, threads, split) = _shape(layout), grid
-    cuda.kernel(
-        weight.device,
+    shape = _shape(layout)
+    grids.launch(
+        weight,
         f"tbe/{name}.cu",
         f"tbe_{name}",
+        grid,
         arguments.reader_fields(layout, lookups, weight, output, grad, cache),
         WEIGHT=weight.dtype,
         OUTPUT=output.dtype,
@@ -107,46 +106,32 @@ def _read_rows(
         FRESH=lookups.located is not None,
         OUTPUT_VECTOR=shape.output_vector,
         **arguments.lookup_macros(layout, lookups),
-    )(blocks, threads, split=split)
+    )
 
 
-def _grid_by_bag(layout: Layout, batch: int) -> Grid:
+def _grid_by_bag(layout: Layout, batch: int) -> grids.Grid:
     tiles = ceil_div(batch, _WARP)
-    return ceil_div(tiles * _shape(layout).lanes, arguments.BAG_WARPS), _LOOKUP.kBagThreads, tiles
+    return grids.Grid(ceil_div(tiles * _shape(layout).lanes, arguments.BAG_WARPS), tiles)
 
 
-def shared_blocks(device: torch.device, lanes: int, slices: int, each: int) -> int:
-    """The blocks that `partition.cuh` hands out by work, where all lookups and bags together take `lanes` lanes.
-
-    A lane group gets about `each` of them, or as few as 4 until the GPU is full. With the block that each slice adds,
-    the blocks make whole waves: a last wave of a few takes as long as a full one.
-    """
-    steps, wave = lanes // _PARTITION.kThreads, 1024 // _PARTITION.kThreads * cuda.multiprocessors(device)
-    waves = maximum((steps // each + slices + wave // 2) // wave, ceil_div(2 * slices, wave))
-    return maximum(1, minimum(steps // 4, waves * wave - slices))
-
-
-def _choose_forward(layout: Layout, device: torch.device, count: int, batch: int, version: str) -> tuple[str, Grid]:
+def _choose_forward(layout: Layout, weight: Tensor, count: int, batch: int, version: str) -> tuple[str, grids.Grid]:
     """The kernel and the grid for `count` lookups."""
-    shape, bags = _shape(layout), batch * len(layout.feature_tables)
+    shape, features, device = _shape(layout), len(layout.feature_tables), weight.device
     if not layout.pooled:
-        multiprocessors, threads = cuda.multiprocessors(device), _LOOKUP.kBagThreads
-        # A warp takes 32 rows, or fewer if they are wide or too few to fill the GPU.
-        rows = minimum(_WARP, 8192 // layout.width, count // (16 * multiprocessors))
-        rows = maximum(1, rows, int(_WARP // shape.lanes_per_lookup))
-        blocks = maximum(ceil_div(count, arguments.BAG_WARPS * rows), minimum(ceil_div(bags, threads), multiprocessors))
-        return "forward_unpooled", (blocks, threads, rows)
+        lanes = arguments.group_lanes(layout.width)
+        return "forward_unpooled", grids.unpooled(device, count, batch * features, layout.width, lanes)
     if (choose_version(layout, batch, count) if version == "auto" else version) == "v1":
         return "forward_v1", _grid_by_bag(layout, batch)
-    blocks = shared_blocks(device, scaled(count + bags, shape.lanes_per_lookup), shape.slices, _V2_STEPS)
-    return "forward_v2", (blocks + shape.slices if batch else 0, _PARTITION.kThreads, blocks)
+    steps = _V2_STEPS[weight.element_size()]
+    pooling = grids.Pooling(features, shape.slices, shape.lanes_per_lookup, _LOOKUP.kPooledBlocks, steps)
+    return "forward_v2", grids.pooled(device, pooling, count, batch)
 
 
 def forward(
     layout: Layout, lookups: Lookups, weight: Tensor, output: Tensor, version: str, cache: Cache | None
 ) -> None:
     count, batch = lookups.indices.numel(), arguments.batch_size(layout, lookups.offsets)
-    _read_rows(*_choose_forward(layout, weight.device, count, batch, version), layout, lookups, weight, output, cache)
+    _read_rows(*_choose_forward(layout, weight, count, batch, version), layout, lookups, weight, output, cache)
 
 
 def weights_grad(
@@ -164,7 +149,12 @@ def sorter(layout: Layout, lookups: Lookups, result: Sorted) -> Callable[[], Non
     bundle_bits = maximum(3, blocks.bit_length() // 2 + 1)
     bundles = (blocks >> bundle_bits) + tables + 1
     pass_bytes = 4 * _SORT.kBins * bundles
-    counts = {"extents": 16 * blocks, "tile_counts": 2 * _SORT.kBins * blocks, "bundle_counts": passes * pass_bytes}
+    counts = {
+        "table_extents": 16 * tables,
+        "extents": 16 * blocks,
+        "tile_counts": 2 * _SORT.kBins * blocks,
+        "bundle_counts": passes * pass_bytes,
+    }
     spares = {"entries": result.entries.nbytes, "scales": result.scales.nbytes}
     workspace = Workspace(result.entries, **spares, **({} if small else counts))
     fields = {
@@ -179,13 +169,13 @@ def sorter(layout: Layout, lookups: Lookups, result: Sorted) -> Callable[[], Non
     macros = {"SMALL": small, **arguments.sort_macros(layout, lookups)}
     kernels = {
         name: cuda.kernel(result.entries.device, "tbe/sort.cu", f"tbe_sort_{name}", fields, **macros)
-        for name in (["small"] if small else ["clear", "keys", "count", "move"])
+        for name in (["small"] if small else ["plan", "keys", "count", "move"])
     }
 
     def queue() -> None:
         if small:
             return kernels["small"](tables, threads)
-        kernels["clear"](bundles * passes, threads)
+        kernels["plan"](1 + bundles * passes, threads)
         for number in range(passes):
             own = workspace.regions["bundle_counts"] + pass_bytes * number
             for name in "count" if number else "keys", "move":
@@ -200,7 +190,7 @@ def sort(layout: Layout, lookups: Lookups, result: Sorted) -> None:
 
 def merge(first: Sorted, second: Sorted, source_shift: int, merged: Sorted) -> None:
     fields = arguments.merge_fields(first, second, source_shift, merged)
-    blocks = ceil_div(merged.entries.shape[0] + merged.segments.shape[0], _MERGE.kThreads)
+    blocks = merged.entries.shape[0] // _MERGE.kTile + merged.segments.shape[0]
     cuda.kernel(merged.entries.device, "tbe/merge.cu", "tbe_merge", fields, RAW=merged.raw)(blocks, _MERGE.kThreads)
 
 

@@ -126,7 +126,7 @@ struct ChunkUpdate {
     return runs;
   }
 
-  INLINE Term<GRAD> staged(u32 i) const { return {a.u.grad + window.places[i], SCALED ? window.scales[i] : 1.0f}; }
+  INLINE Term<PLACE> staged(u32 i) const { return {window.places[i], SCALED ? window.scales[i] : 1.0f}; }
 
   INLINE void prefetch_row(u32 row) const {
     const int group = 1 << group_bits(table.dim), member = lane_id() & (group - 1);
@@ -150,8 +150,8 @@ struct ChunkUpdate {
       if (!__any_sync(kAllLanes, active)) continue;
       deliver<V>(a.u, step, table, {active, window.run_rows[run], segment.start + begin + start, nullptr},
                  [&](auto lane) {
-                   return sum_terms<Access::kReadOnly, GRAD>(lane, active ? length : 0,
-                                                             [&](u32 i) { return staged(start + i); });
+                   return sum_terms<Access::kReadOnly>(a.u.grad, lane, start, active ? start + length : 0, 1,
+                                                       [&](u32 i) { return staged(i); });
                  });
     }
   }
@@ -179,10 +179,10 @@ struct ChunkUpdate {
     Target target{in_first_group(), row, segment.start + begin + start,
                   parts > 1 ? partial(first_chunk, part) : nullptr};
     deliver<V>(a.u, step, table, target, [&](auto lane) {
-      return sum_terms_by_warp<Access::kReadOnly, GRAD>(lane, length, [&](u32 i) -> Term<GRAD> {
-        if (!WIDE || start + i < kWindow) return staged(start + i);
-        const u32 at = segment.start + begin + start + i;
-        return {a.u.grad + place_of(a.u.sorted.entries[at].source), SCALED ? a.u.sorted.scales[at] : 1.0f};
+      return sum_terms_by_warp<Access::kReadOnly>(a.u.grad, lane, start, start + length, [&](u32 i) -> Term<PLACE> {
+        if (!WIDE || i < kWindow) return staged(i);
+        const u32 at = segment.start + begin + i;
+        return {place_of(a.u.sorted.entries[at].source), SCALED ? a.u.sorted.scales[at] : 1.0f};
       });
     });
 
@@ -199,8 +199,9 @@ struct ChunkUpdate {
       __threadfence();
       target.partial = span * kFanIn < parts ? partial(first_chunk, part) : nullptr;
       deliver<V>(a.u, step, table, target, [&](auto lane) {
-        return sum_terms_by_warp<Access::kCoherent, float>(
-            lane, children, [&](u32 i) { return Term<float>{partial(first_chunk, part + i * span), 1.0f}; });
+        return sum_terms_by_warp<Access::kCoherent>(a.partials, lane, 0, children, [&](u32 i) {
+          return Term<i64>{partial(first_chunk, part + i * span) - a.partials, 1.0f};
+        });
       });
     }
   }

@@ -5,49 +5,50 @@
 #include "tbe/lanes.cuh"
 #include "tbe/update.h"
 
-template <class T>
+// A row that is added to a sum: where it starts among the rows of its kind, and what it is multiplied by.
+template <class Place>
 struct Term {
-  const T* row;
+  Place place;
   float scale;
 };
 
-// Adds up `count` terms in order, a few in flight. The whole warp calls it, with a count per lane group.
+// Adds up the terms `term(i)` for every `step`-th i from `begin` to before `end`, in order, a few in flight. The whole
+// warp calls it, with a range for each lane group.
 template <Access How, class T, int V, class Terms>
-INLINE Values sum_terms(const Lane<V>& lane, u32 count, Terms term) {
+INLINE Values sum_terms(const T* rows, const Lane<V>& lane, u32 begin, u32 end, u32 step, Terms term) {
   // Four terms in fp32 take 32 registers, which only a kernel with no states or 16-bit rows to unpack can spare.
   constexpr int kDepth = V > 1 && (sizeof(T) == 2 || (sizeof(WEIGHT) == 4 && RULE::kStates == 0)) ? 4 : 2;
   Values sum;
-  const auto add = [&](u32 done, auto depth) {
+  const auto add = [&](auto depth) {
     constexpr int kCount = decltype(depth)::kValue;
     Fragment<T, V> pieces[kCount];
     float scales[kCount];
 #pragma unroll
-    for (int k = 0; k < kCount; ++k) {
-      const bool wanted = done + k < count;
-      const Term<T> next = term(wanted ? done + k : 0);
-      pieces[k].template load<How>(next.row, lane, wanted);
+    for (int k = 0; k < kCount; ++k, begin += step) {
+      const bool wanted = begin < end;
+      const auto next = term(wanted ? begin : 0);
+      pieces[k].template load<How>(rows + next.place, lane, wanted);
       scales[k] = !SCALED ? 1.0f : wanted ? next.scale : 0.0f;
     }
 #pragma unroll
     for (int k = 0; k < kCount; ++k) sum.add(pieces[k], scales[k]);
   };
-  const u32 longest = warp_max(count);
-  if (longest == 1) {
-    add(0, Constant<1>{});
+  if (!__any_sync(kAllLanes, begin + step < end)) {
+    add(Constant<1>{});
   } else {
 #pragma unroll 1
-    for (u32 done = 0; done < longest; done += kDepth) add(done, Constant<kDepth>{});
+    do {
+      add(Constant<kDepth>{});
+    } while (__any_sync(kAllLanes, begin < end));
   }
   return sum;
 }
 
 // The same for one row by the whole warp: its groups take turns at the terms, and each gets the total.
 template <Access How, class T, int V, class Terms>
-INLINE Values sum_terms_by_warp(const Lane<V>& lane, u32 count, Terms term) {
+INLINE Values sum_terms_by_warp(const T* rows, const Lane<V>& lane, u32 begin, u32 end, Terms term) {
   const int bits = group_bits(lane.dim);
-  const u32 group = lane_id() >> bits, groups = kWarp >> bits;
-  Values sum = sum_terms<How, T>(lane, (count + groups - 1 - group) >> (5 - bits),
-                                 [&](u32 i) { return term(lesser(group + i * groups, count - 1)); });
+  Values sum = sum_terms<How>(rows, lane, begin + (lane_id() >> bits), end, kWarp >> bits, term);
   for (int step = 1 << bits; step < kWarp; step *= 2) {
 #pragma unroll
     for (int e = 0; e < kPerLane; ++e) sum.at[e] += __shfl_xor_sync(kAllLanes, sum.at[e], step);

@@ -13,13 +13,16 @@ class Tiling(NamedTuple):
 
 
 TILINGS = {
-    # (kind, widest head): (forward, backward)
+    # (kind, widest head): (forward, backward), the narrowest of a kind first
     ("long", 64): (Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    ("long", 96): (Tiling(128, 64, 8, 2, registers=128), Tiling(128, 64, 8, 3)),
     ("long", 128): (Tiling(128, 32, 8, 3, registers=128), Tiling(128, 64, 8, 3)),
-    ("long", 256): (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2)),
+    ("long", 192): (Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 2)),
+    ("long", 256): (Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3)),
     ("medium", 64): (Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2)),
     ("medium", 128): (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2)),
-    ("medium", 256): (Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2)),
+    ("medium", 192): (Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 2)),
+    ("medium", 256): (Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 3)),
     ("short", 64): (Tiling(32, 32, 2, 1, True, 128), Tiling(32, 32, 2, 1, True, 168)),
     ("short", 128): (Tiling(32, 32, 2, 1, True), Tiling(32, 32, 4, 1, True)),
     ("short", 256): (Tiling(32, 32, 4, 1, True), Tiling(32, 32, 4, 1, True)),
@@ -44,7 +47,7 @@ def kind_of(rows: int, sequences: int, max_length: int | None, itemsize: int, ar
 
 
 def choose(kind: str, width: int, backward: bool) -> Tiling:
-    return TILINGS[kind, 64 if width <= 64 else 128 if width <= 128 else 256][backward]
+    return next(pair[backward] for (own, widest), pair in TILINGS.items() if own == kind and width <= widest)
 
 
 def smaller(tiling: Tiling) -> Tiling | None:

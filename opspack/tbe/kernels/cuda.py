@@ -19,7 +19,7 @@ _WARP, _SLICE = _LOOKUP.kWarp, _LOOKUP.kSlice
 
 _UPDATE_WANTED_CHUNKS = 8192  # Not scaled by the GPU's size, so that the order of sums is the same on every model.
 _SMALL_SORT_TABLES = 1024  # Each of its blocks reads the offsets of every table.
-_V2_STEPS = {2: 64, 4: 36}  # By the size of an element.
+_V2_STEPS = {2: 64, 4: 40}  # By the size of an element.
 _V1_MOST_THREADS = 200_000
 
 

@@ -33,6 +33,8 @@ def main(folder):
         (folder / case).mkdir()
         test_ops.test_bad_data_gets_the_words_of_python(case, "cpu", folder / case)
     test_packages.test_deltas_reach_static_and_dynamic_tables("cpu", folder)
+    (folder / "many").mkdir()
+    test_packages.test_one_package_serves_batches_whose_work_is_cut_in_either_way("cpu", folder / "many")
 
     patch.setattr(machine, "target", lambda devices: target | {"gpu": 80})
     model, arguments = test_ops.build("select", "cpu")

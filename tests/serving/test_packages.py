@@ -23,6 +23,7 @@ from opspack.runtime.plans.tape import MEANINGS, C
 from opspack.runtime.sources import CSRC
 from opspack.serving import machine
 from tests.serving.loaded import Function, Loaded, Refused, call, collected_warnings, export
+from tests.tbe import plain
 
 
 def look_up(module, ids):
@@ -190,6 +191,19 @@ def test_hundreds_of_features(tmp_path):
     example = tuple(torch.randint(30, (3,)) for _ in range(300))
     with Loaded(torch.export.export(model, (example,)), tmp_path / "package") as served:
         torch.testing.assert_close(served(example), model(example), rtol=0, atol=0)
+
+
+def test_one_package_serves_batches_whose_work_is_cut_in_either_way(device, tmp_path):
+    """With many features, a large batch takes a launch more than a small one."""
+    tables = [Table(str(number), 30, 64) for number in range(300)]
+    module = opspack.TableBatchedEmbedding(tables, kernel="v2", device=device).requires_grad_(False)
+    model = Function(
+        lambda *given: (given[0](*given[2:]), given[1](*given[2:])), module, opspack.quantize(module, "int8")
+    )
+    batches = [plain.draw([30] * 300, batch, 3, device) for batch in (2, 1, 40)]
+    with Loaded(export(model, batches[0]), tmp_path / "package") as served:
+        for batch in batches:
+            torch.testing.assert_close(served(batch), model(batch), rtol=0, atol=0)
 
 
 def test_an_op_that_only_calls_others_is_opened(tmp_path):

@@ -153,7 +153,8 @@ def test_table_past_4_gib(device):
     module.to_empty(device=device)
     indices, values = torch.tensor([0, rows // 2, rows - 1, 8], device=device).int(), torch.randn(4, 128, device=device)
     module.update_rows("t0", indices[:3], values[:3])
-    module.update_rows("t1", indices[3:], values[3:, :7])
+    # Idle lanes read row 0 and scale it by zero, which initcheck reports if that row was never written.
+    module.update_rows("t1", indices[[0, 3]], values[2:, :7])
     first, second = plain.pack(values[:3], "int8"), plain.pack(values[3:, :7], "int4")
     expected = torch.cat([plain.unpack(first, "int8", 128).sum(0), plain.unpack(second, "int4", 7)[0]])
     tbe.assert_close(module(indices, torch.tensor([0, 3, 4], device=device)).cpu(), expected[None], 3)

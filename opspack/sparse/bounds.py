@@ -25,13 +25,12 @@ def _checked(indices: Tensor, limits: Tensor | None, lowest: int, limit: int, na
     return out
 
 
-def checked(indices: Tensor, limit: int | Tensor, name: str, bound: str) -> Tensor:
+def checked(indices: Tensor, limit: int, name: str, bound: str) -> Tensor:
     """Reports each index that is not from 0 to below `limit`, and returns them as int64 with 0 in place of those.
 
     ATen ops can then index with them: on CUDA a bad one would have ended in a device assert.
     """
-    limits, limit = (limit, 0) if isinstance(limit, Tensor) else (None, limit)
-    return _checked(indices, limits, 0, limit, name, bound)
+    return _checked(indices, None, 0, limit, name, bound)  # Only exported programs give a limit for each index.
 
 
 @operator("sparse_bounds_check_", meta.bounds_check, mutates=("indices", "offsets", "warning"))
